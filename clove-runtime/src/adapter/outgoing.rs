@@ -1,0 +1,64 @@
+//! A message on its way to a broker.
+
+use bytes::Bytes;
+use smol_str::SmolStr;
+
+use crate::Headers;
+
+/// What [`Bus::publish`](super::Bus::publish) sends. Clove has encoded it and checked its size.
+#[derive(Clone, Debug)]
+pub struct Outgoing {
+    pub(crate) channel: SmolStr,
+    pub(crate) body: Bytes,
+    pub(crate) id: Option<SmolStr>,
+    pub(crate) key: Option<SmolStr>,
+    pub(crate) headers: Headers,
+}
+
+impl Outgoing {
+    /// A message with no id, key or headers.
+    pub fn new(channel: &str, body: impl Into<Bytes>) -> Self {
+        Self {
+            channel: channel.into(),
+            body: body.into(),
+            id: None,
+            key: None,
+            headers: Headers::new(),
+        }
+    }
+
+    /// The channel, which is never a pattern.
+    pub fn channel(&self) -> &str {
+        &self.channel
+    }
+
+    /// The encoded payload.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+
+    /// The producer's id.
+    pub fn id(&self) -> Option<&str> {
+        self.id.as_deref()
+    }
+
+    /// The partition key.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// The producer's headers. A bus that cannot carry them must refuse the message.
+    pub fn headers(&self) -> &Headers {
+        &self.headers
+    }
+
+    /// The bytes in the channel, id, key and headers.
+    pub fn metadata_len(&self) -> usize {
+        let headers: usize =
+            self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+        headers
+            + self.channel.len()
+            + self.id().map_or(0, str::len)
+            + self.key().map_or(0, str::len)
+    }
+}

@@ -1,0 +1,248 @@
+//! Lists, redrives and purges dead letters, and counts what each subscription has.
+
+use std::collections::HashSet;
+use std::time::SystemTime;
+
+use serde::Serialize;
+
+use super::selection::selects;
+use super::{App, Member, Shared};
+use crate::adapter::{Counts, Fate, Subscription};
+use crate::{Bus, DeadLetter, Result};
+
+/// One subscription's row in [`App::status`].
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct SubscriptionStatus {
+    /// The bus's name.
+    pub bus: &'static str,
+    /// The consumer's display name.
+    pub consumer: &'static str,
+    /// The channel or pattern.
+    pub channel: &'static str,
+    /// The subscription's name.
+    pub subscription: &'static str,
+    /// What the broker holds for it, across all replicas.
+    #[serde(flatten)]
+    pub counts: Counts,
+}
+
+impl<C> App<C> {
+    /// The dead letters of this application's consumers, and of no others.
+    pub fn dead_letters(&self) -> DeadLetters<'_> {
+        let (bus, consumer, reason, since, until, limit, ids, progress) = Default::default();
+        DeadLetters { app: &self.shared, bus, consumer, reason, since, until, limit, ids, progress }
+    }
+
+    /// Asks the brokers what each subscription has.
+    pub async fn status(&self) -> Result<Vec<SubscriptionStatus>> {
+        let mut rows = Vec::new();
+        for Member { consumer, bus, .. } in &self.shared.members {
+            let Subscription { channel, name: subscription, .. } = consumer.subscription;
+            let counts = bus.counts(&consumer.subscription).await?;
+            rows.push(SubscriptionStatus {
+                bus: consumer.bus,
+                consumer: consumer.name,
+                channel,
+                subscription,
+                counts,
+            });
+        }
+        for connected in &self.shared.boot.buses {
+            let members = self.shared.members.iter().map(|member| member.consumer.subscription);
+            let uncounted = members
+                .zip(&mut rows)
+                .filter(|(_, row)| row.bus == connected.name && row.counts.dead.is_none());
+            let (subscriptions, rows): (Vec<_>, Vec<_>) = uncounted.unzip();
+            let mut totals = vec![0; rows.len()];
+            let mut count = |subscription: &Subscription, _| {
+                subscriptions
+                    .iter()
+                    .position(|it| it == subscription)
+                    .inspect(|&index| totals[index] += 1);
+                Fate::Keep
+            };
+            if !rows.is_empty()
+                && connected.bus.visit_dead_letters(&subscriptions, &mut count).await?
+            {
+                rows.into_iter().zip(totals).for_each(|(row, total)| row.counts.dead = Some(total));
+            }
+        }
+        Ok(rows)
+    }
+}
+
+/// A choice of dead letters: all of them, until filters narrow it.
+///
+/// Each action streams them, oldest first within a subscription, and covers only those that were dead
+/// when it began.
+#[must_use]
+pub struct DeadLetters<'a> {
+    app: &'a Shared,
+    bus: Option<String>,
+    consumer: Option<String>,
+    reason: Option<String>,
+    since: Option<SystemTime>,
+    until: Option<SystemTime>,
+    limit: Option<u64>,
+    ids: Option<HashSet<String>>,
+    progress: Option<Box<dyn FnMut(&DeadLetter) + Send + 'a>>,
+}
+
+impl<'a> DeadLetters<'a> {
+    /// Those on this bus.
+    pub fn bus(mut self, name: impl Into<String>) -> Self {
+        self.bus = Some(name.into());
+        self
+    }
+
+    /// Those of the consumer with this display name, or of the consumers in this folder.
+    pub fn consumer(mut self, name: impl Into<String>) -> Self {
+        self.consumer = Some(name.into());
+        self
+    }
+
+    /// Those whose reason contains `text`.
+    pub fn reason(mut self, text: impl Into<String>) -> Self {
+        self.reason = Some(text.into());
+        self
+    }
+
+    /// Those rejected at or after `time`.
+    pub fn since(mut self, time: SystemTime) -> Self {
+        self.since = Some(time);
+        self
+    }
+
+    /// Those rejected before `time`.
+    pub fn until(mut self, time: SystemTime) -> Self {
+        self.until = Some(time);
+        self
+    }
+
+    /// Those whose own id, or whose message's id, is one of these.
+    pub fn ids(mut self, ids: impl IntoIterator<Item: Into<String>>) -> Self {
+        self.ids.get_or_insert_default().extend(ids.into_iter().map(Into::into));
+        self
+    }
+
+    /// At most this many.
+    pub fn limit(mut self, count: u64) -> Self {
+        self.limit = Some(count);
+        self
+    }
+
+    /// Calls `each` with every letter that an action is about to take, before its payload is decoded.
+    pub fn inspect(mut self, each: impl FnMut(&DeadLetter) + Send + 'a) -> Self {
+        self.progress = Some(Box::new(each));
+        self
+    }
+
+    /// Collects them. [`for_each`](Self::for_each) does not hold them all at once.
+    pub async fn list(self) -> Result<Vec<DeadLetter>> {
+        let mut letters = Vec::new();
+        self.for_each(|letter| letters.push(letter)).await?;
+        Ok(letters)
+    }
+
+    /// Calls `each` with every one, and returns how many there were.
+    pub async fn for_each(self, mut each: impl FnMut(DeadLetter) + Send) -> Result<u64> {
+        let mut decoded = |letter: DeadLetter, member: &Member| {
+            each(DeadLetter {
+                payload: member.bus.format.decode(&letter.body).unwrap_or_default(),
+                ..letter
+            });
+        };
+        self.visit(Fate::Keep, &mut decoded).await
+    }
+
+    /// Counts them.
+    pub async fn count(self) -> Result<u64> {
+        self.visit(Fate::Keep, &mut |_, _| {}).await
+    }
+
+    /// Delivers each again, only to the subscription that rejected it, with its id and a fresh budget
+    /// of attempts. Returns how many. If it is cut short, each letter is still dead or has been sent.
+    pub async fn redrive(self) -> Result<u64> {
+        self.visit(Fate::Redrive, &mut |_, _| {}).await
+    }
+
+    /// Deletes them, and returns how many.
+    pub async fn purge(self) -> Result<u64> {
+        self.visit(Fate::Purge, &mut |_, _| {}).await
+    }
+
+    fn members(&self) -> Result<Vec<&'a Member>> {
+        if let Some(name) = self.bus.as_ref().filter(|name| self.app.boot.connected(name).is_none())
+        {
+            return Err(self.app.no_such_bus(name).into());
+        }
+        let wanted = |Member { consumer, .. }: &&Member| {
+            self.bus.as_ref().is_none_or(|bus| bus == consumer.bus)
+                && self.consumer.as_ref().is_none_or(|name| selects(name, consumer.name))
+        };
+        let members: Vec<_> = self.app.members.iter().filter(wanted).collect();
+        match &self.consumer {
+            Some(name) if members.is_empty() => {
+                let names: Vec<_> =
+                    self.app.members.iter().map(|member| member.consumer.name).collect();
+                Err(format!(
+                    "no consumer or folder is called `{name}` there; choose from: {}",
+                    names.join(", ")
+                )
+                .into())
+            }
+            _ => Ok(members),
+        }
+    }
+
+    fn matches(&self, letter: &DeadLetter) -> bool {
+        let has_id = |ids: &HashSet<String>| {
+            letter.message_id.iter().chain([&letter.id]).any(|id| ids.contains(id))
+        };
+        self.reason.as_ref().is_none_or(|text| letter.reason.contains(text))
+            && self.since.is_none_or(|time| letter.dead_at >= time)
+            && self.until.is_none_or(|time| letter.dead_at < time)
+            && self.ids.as_ref().is_none_or(has_id)
+    }
+
+    async fn visit(
+        mut self,
+        fate: Fate,
+        taken: &mut (dyn FnMut(DeadLetter, &Member) + Send),
+    ) -> Result<u64> {
+        let (members, mut count) = (self.members()?, 0);
+        for connected in &self.app.boot.buses {
+            let members: Vec<_> =
+                members.iter().filter(|member| member.consumer.bus == connected.name).collect();
+            let subscriptions: Vec<_> =
+                members.iter().map(|member| member.consumer.subscription).collect();
+            let mut decide = |subscription: &Subscription, letter: DeadLetter| {
+                if self.limit.is_some_and(|limit| count >= limit) {
+                    return Fate::Stop;
+                }
+                let member =
+                    members.iter().find(|member| member.consumer.subscription == *subscription);
+                let Some(member) = member.filter(|_| self.matches(&letter)) else {
+                    return Fate::Keep;
+                };
+                let letter = DeadLetter {
+                    bus: connected.name.into(),
+                    consumer: member.consumer.name.into(),
+                    ..letter
+                };
+                self.progress.iter_mut().for_each(|each| each(&letter));
+                taken(letter, member);
+                count += 1;
+                fate
+            };
+            if !subscriptions.is_empty() {
+                let visited = connected.bus.visit_dead_letters(&subscriptions, &mut decide).await;
+                visited.map_err(|error| {
+                    format!("on the bus `{}` ({}): {error}", connected.name, connected.location)
+                })?;
+            }
+        }
+        Ok(count)
+    }
+}

@@ -1,0 +1,180 @@
+//! A running application.
+
+mod boot;
+mod builder;
+#[cfg(feature = "dead-letters")]
+mod dead_letters;
+mod harness;
+mod plan;
+mod report;
+mod selection;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+pub use boot::{Boot, Override};
+pub use builder::AppBuilder;
+#[cfg(feature = "dead-letters")]
+pub use dead_letters::{DeadLetters, SubscriptionStatus};
+use futures_util::future::join_all;
+pub use harness::{Dispatch, HarnessError};
+use parking_lot::Mutex;
+pub use report::{BootError, Location, Problem};
+use tokio::time::Instant;
+
+use crate::consumer::Consumer;
+use crate::engine::Group;
+use crate::error::catching;
+use crate::{BoxBus, Bus, Health};
+
+/// What teardown gets when the drain has used up its whole timeout.
+const TEARDOWN_GRACE: Duration = Duration::from_secs(1);
+
+/// A booted application. Cheap to clone.
+///
+/// Dropping the last clone stops its consumers as a crash would. Call [`shutdown`](Self::shutdown).
+#[derive(Clone)]
+pub struct App<C> {
+    ctx: C,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    boot: Boot,
+    members: Vec<Member>,
+    drain_timeout: Duration,
+    /// Locked for the whole of a start or a shutdown.
+    phase: tokio::sync::Mutex<Phase>,
+    running: Mutex<Option<Arc<Group>>>,
+}
+
+#[derive(PartialEq)]
+enum Phase {
+    Booted,
+    Consuming,
+    ShutDown,
+}
+
+struct Member {
+    consumer: Arc<Consumer>,
+    bus: Arc<BoxBus>,
+    /// The consumer's and the bus's.
+    files: [Location; 2],
+}
+
+impl<C: Clone> App<C> {
+    fn new(ctx: C, boot: Boot, members: Vec<Member>, drain_timeout: Duration) -> Self {
+        let (phase, running) = (Phase::Booted.into(), Mutex::default());
+        Self { ctx, shared: Arc::new(Shared { boot, members, drain_timeout, phase, running }) }
+    }
+
+    /// The buses and singletons, outside any scope.
+    pub fn ctx(&self) -> C {
+        self.ctx.clone()
+    }
+
+    /// One row for each subscription.
+    pub fn health(&self) -> Vec<Health> {
+        match self.shared.running() {
+            Some(group) => group.health(),
+            None => self.shared.members.iter().map(|member| member.consumer.status.row()).collect(),
+        }
+    }
+
+    /// Subscribes every consumer, if the builder was told not to. Does nothing the second time.
+    pub async fn start_consumers(&self) -> Result<(), BootError> {
+        self.shared.start_consumers().await
+    }
+
+    /// Waits until this process has nothing left to do: on a memory bus its queues and retries, and
+    /// on a broker the messages that it holds and their acks.
+    pub async fn drain(&self) {
+        if let Some(group) = self.shared.running() {
+            group.drain(None).await;
+        }
+    }
+
+    /// Stops intake, waits for running handlers and their acks, tears down, and closes the buses.
+    ///
+    /// It ends within the drain timeout and one more second. Deliveries that still run at the timeout
+    /// are cancelled, logged and left unacked.
+    pub async fn shutdown(&self) {
+        self.shared.shut_down().await;
+    }
+}
+
+impl Shared {
+    fn running(&self) -> Option<Arc<Group>> {
+        self.running.lock().clone()
+    }
+
+    fn no_such_bus(&self, name: &str) -> String {
+        let names: Vec<_> = self.boot.buses.iter().map(|bus| bus.name).collect();
+        format!("there is no bus `{name}`; the buses are: {}", names.join(", "))
+    }
+
+    async fn start_consumers(&self) -> Result<(), BootError> {
+        let mut phase = self.phase.lock().await;
+        match *phase {
+            Phase::Booted => {}
+            Phase::Consuming => return Ok(()),
+            Phase::ShutDown => {
+                return Err(BootError(vec![Problem::new("The application has shut down.", [])]));
+            }
+        }
+        // Every subscription exists before any handler runs and publishes.
+        let subscribing =
+            self.members.iter().map(|it| catching(it.bus.subscribe(&it.consumer.subscription)));
+        let (mut sources, mut problems) = (Vec::new(), Vec::new());
+        for (Member { consumer, files, .. }, subscribed) in
+            self.members.iter().zip(join_all(subscribing).await)
+        {
+            match subscribed {
+                Ok(source) => sources.push((source, consumer)),
+                Err(error) => {
+                    let text = format!(
+                        "`{}` cannot subscribe on the bus `{}`: {error}",
+                        consumer.name, consumer.bus
+                    );
+                    problems.push(Problem::new(text, *files));
+                }
+            }
+        }
+        if !problems.is_empty() {
+            return Err(BootError(problems));
+        }
+        let running = sources.into_iter().map(|(source, consumer)| {
+            let (channel, subscription) =
+                (consumer.subscription.channel, consumer.subscription.name);
+            tracing::info!(
+                consumer = consumer.name,
+                bus = consumer.bus,
+                channel,
+                subscription,
+                "consuming"
+            );
+            source.start(Arc::clone(consumer))
+        });
+        *self.running.lock() = Some(Arc::new(Group(running.collect())));
+        *phase = Phase::Consuming;
+        Ok(())
+    }
+
+    async fn shut_down(&self) {
+        let mut phase = self.phase.lock().await;
+        let deadline = Instant::now() + self.drain_timeout;
+        if let Some(group) = self.running() {
+            group.shut_down(deadline).await;
+        }
+        *self.running.lock() = None;
+        *phase = Phase::ShutDown;
+        self.boot.tear_down(deadline + TEARDOWN_GRACE).await;
+    }
+}
+
+impl<C: Clone> fmt::Debug for App<C> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("App").field("health", &self.health()).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,116 @@
+//! An application's consumers, named and checked against their buses.
+
+use std::collections::BTreeMap;
+
+use super::boot::{Boot, Connected};
+use super::{Location, Problem};
+use crate::adapter::Subscription;
+use crate::consumer::Registration;
+use crate::context::Application;
+use crate::{Bus, Retries};
+
+pub(super) struct Planned<C: 'static> {
+    pub(super) registration: &'static Registration<C>,
+    pub(super) name: &'static str,
+    pub(super) location: Location,
+}
+
+/// Every consumer, in the order of its file and line.
+pub(super) fn consumers<C: Application>() -> Vec<Planned<C>> {
+    let registrations = C::registrations();
+    let mut per_module = BTreeMap::<_, usize>::new();
+    registrations.iter().for_each(|it| *per_module.entry(it.module).or_default() += 1);
+
+    let plan = |&registration: &&'static Registration<C>| {
+        let path = registration.module.replace("r#", "");
+        let path = path.split_once("::").map_or("", |(_, path)| path);
+        let file = C::CONSUMER_FILES.iter().find(|(module, _)| *module == path);
+        let mut name: Vec<_> = path.split("::").skip(1).collect();
+        if name.is_empty() || per_module[registration.module] > 1 {
+            name.push(registration.function);
+        }
+        let location = Location {
+            file: file.map_or("src/consumers", |(_, file)| file),
+            line: registration.line,
+        };
+        Planned { registration, name: registration.name.get_or_init(|| name.join("/")), location }
+    };
+    let mut planned: Vec<_> = registrations.iter().map(plan).collect();
+    planned.sort_by_key(|it| (it.location, it.name));
+    planned
+}
+
+/// Whatever keeps one of these consumers from working on its bus.
+pub(super) fn check<C>(consumers: &[Planned<C>], boot: &Boot) -> Vec<Problem> {
+    let mut problems = Vec::new();
+    for consumer in consumers {
+        let Registration { bus, flaw, .. } = *consumer.registration;
+        if let Some(flaw) = flaw() {
+            problems.push(Problem::new(
+                format!("`{}` cannot run: {flaw}", consumer.name),
+                [consumer.location],
+            ));
+        }
+        if let Some(bus) = boot.connected(bus) {
+            let files = [consumer.location, bus.location];
+            problems
+                .extend(consumer.mismatches(bus).into_iter().map(|text| Problem::new(text, files)));
+        }
+    }
+    problems
+}
+
+pub(super) fn duplicates<C>(consumers: &[Planned<C>]) -> Vec<Problem> {
+    let (mut problems, mut triples) = (Vec::new(), BTreeMap::<_, Vec<Location>>::new());
+    for consumer in consumers {
+        let Registration { bus, channel, subscription, .. } = *consumer.registration;
+        triples.entry((bus, channel, subscription)).or_default().push(consumer.location);
+    }
+    for ((bus, channel, subscription), files) in
+        triples.into_iter().filter(|(_, files)| files.len() > 1)
+    {
+        let message = format!(
+            "{} consumers claim bus `{bus}`, channel {channel:?}, subscription {subscription:?}, and would split \
+             its messages between them. Give each its own `subscription`.",
+            files.len()
+        );
+        problems.push(Problem::new(message, files));
+    }
+    problems
+}
+
+impl<C> Planned<C> {
+    pub(super) fn subscription(&self) -> Subscription {
+        let Registration { channel, pattern, subscription: name, max_in_flight, .. } =
+            *self.registration;
+        Subscription { channel, pattern, name, max_in_flight }
+    }
+
+    fn mismatches(&self, connected: &Connected) -> Vec<String> {
+        let (consumer, bus, capabilities) =
+            (self.name, connected.name, connected.bus.capabilities());
+        let Registration { retry, pattern, channel, .. } = *self.registration;
+        let mut found = Vec::new();
+        match capabilities.retries {
+            Retries::None if retry.attempts > 1 => found.push(format!(
+                "`{consumer}` asks for {} attempts, but the bus `{bus}` never redelivers (retries: none). \
+                 Remove `retry(..)`, or use a bus that retries.",
+                retry.attempts
+            )),
+            Retries::Immediate if retry.backoff.is_some() => found.push(format!(
+                "`{consumer}` asks for a backoff, but the bus `{bus}` would drop the delay (retries: immediate). \
+                 Remove `backoff(..)`, or use a bus with delayed retries."
+            )),
+            _ => {}
+        }
+        if pattern && !capabilities.patterns {
+            found.push(format!(
+                "`{consumer}` subscribes to the pattern {channel:?}, but the bus `{bus}` has no patterns. \
+                 Write a consumer for each channel, or use a bus with patterns."
+            ));
+        } else if let Err(error) = connected.bus.check(&self.subscription()) {
+            found.push(format!("`{consumer}` cannot subscribe on the bus `{bus}`: {error}"));
+        }
+        found
+    }
+}

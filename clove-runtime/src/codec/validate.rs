@@ -1,0 +1,113 @@
+//! A consumer's `validate` option.
+
+use super::invalid;
+use crate::{Error, Result};
+
+/// A function that `validate = ..` can name. `Form` tells the two signatures apart.
+#[diagnostic::on_unimplemented(
+    message = "this function cannot validate the payload",
+    note = "write `fn(&T) -> Result<(), E>` to check it, or `fn(T) -> Result<T, E>` to normalise it"
+)]
+pub trait Check<In, Out, Form> {
+    /// Fails with the rejection that the message gets.
+    fn check(self, payload: In) -> Result<Out>;
+}
+
+/// The form of a [`Check`] that borrows the payload.
+pub struct Inspects;
+
+/// The form of a [`Check`] that returns what the handler gets.
+pub struct Normalises;
+
+impl<F, T, E> Check<T, T, Inspects> for F
+where
+    F: FnOnce(&T) -> Result<(), E>,
+    E: Into<Error>,
+{
+    fn check(self, payload: T) -> Result<T> {
+        self(&payload).map(|()| payload).map_err(|error| invalid(error.into()))
+    }
+}
+
+impl<F, In, Out, E> Check<In, Out, Normalises> for F
+where
+    F: FnOnce(In) -> Result<Out, E>,
+    In: serde::de::DeserializeOwned,
+    E: Into<Error>,
+{
+    fn check(self, payload: In) -> Result<Out> {
+        self(payload).map_err(|error| invalid(error.into()))
+    }
+}
+
+#[cfg(feature = "validate")]
+pub use schema::Schema;
+
+#[cfg(feature = "validate")]
+mod schema {
+    use jsonschema::Validator;
+    use jsonschema::paths::LocationSegment;
+    use serde_json::Value;
+
+    use crate::codec::{Format, invalid};
+    use crate::{Error, Result};
+
+    /// The most broken constraints that one reason lists.
+    const MAX_ISSUES: usize = 10;
+
+    /// A payload type's compiled JSON Schema.
+    pub struct Schema(Result<Validator, String>);
+
+    impl Schema {
+        /// Compiles the schema of `T`.
+        pub fn of<T: schemars::JsonSchema>() -> Self {
+            let schema = schemars::schema_for!(T).to_value();
+            let validator = jsonschema::options().should_validate_formats(true).build(&schema);
+            Self(
+                validator
+                    .map_err(|error| format!("the payload's JSON Schema is not valid: {error}")),
+            )
+        }
+
+        /// Why the schema cannot be used, which fails the boot.
+        pub fn flaw(&self) -> Option<String> {
+            self.0.as_ref().err().cloned()
+        }
+
+        /// Fails with the rejection that the message gets.
+        pub fn enforce(&self, format: &Format, body: &[u8]) -> Result<()> {
+            let validator = self.0.as_ref().map_err(|flaw| Error::from(flaw.as_str()))?;
+            let payload: Value = format.decode(body)?;
+            if validator.is_valid(&payload) {
+                return Ok(());
+            }
+            let issues = validator.iter_errors(&payload).take(MAX_ISSUES).map(|issue| {
+                let path = issue.instance_path().iter().map(|segment| match segment {
+                    LocationSegment::Property(name) => format!(".{name}"),
+                    LocationSegment::Index(index) => format!("[{index}]"),
+                });
+                match path.collect::<String>().trim_start_matches('.') {
+                    "" => issue.masked().to_string(),
+                    path => format!("{path}: {}", issue.masked()),
+                }
+            });
+            Err(invalid(issues.collect::<Vec<_>>().join("; ")))
+        }
+    }
+}
+
+/// Expands to `enabled` with the `validate` feature, and to `disabled` without it.
+#[cfg(feature = "validate")]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __schema_check {
+    ({ $($enabled:tt)* } else { $($disabled:tt)* }) => { $($enabled)* };
+}
+
+/// Expands to `enabled` with the `validate` feature, and to `disabled` without it.
+#[cfg(not(feature = "validate"))]
+#[doc(hidden)]
+#[macro_export]
+macro_rules! __schema_check {
+    ({ $($enabled:tt)* } else { $($disabled:tt)* }) => { $($disabled)* };
+}

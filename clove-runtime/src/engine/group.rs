@@ -1,0 +1,48 @@
+//! The subscriptions of one application, drained and stopped together.
+
+use std::time::Duration;
+
+use futures_util::future::join_all;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::Running;
+use crate::Health;
+
+/// After the drain, the time left for the broker to confirm the last writes.
+const CLOSE_GRACE: Duration = Duration::from_millis(250);
+
+pub(crate) struct Group(pub(crate) Vec<Box<dyn Running>>);
+
+impl Group {
+    pub(crate) fn health(&self) -> Vec<Health> {
+        self.0.iter().map(|running| running.health()).collect()
+    }
+
+    /// Waits until no subscription holds a message, or has one due by `due_by`.
+    pub(crate) async fn drain(&self, due_by: Option<Instant>) {
+        // A handler may publish to a subscription that was already seen idle, so it takes two
+        // identical passes.
+        let (mut previous, mut pause) = (None, Duration::from_millis(1));
+        loop {
+            let mut received = Some(0);
+            for running in &self.0 {
+                received = running.quiet(due_by).await.zip(received).map(|(one, sum)| one + sum);
+            }
+            if received.is_none() {
+                sleep(pause).await;
+                pause = (pause * 2).min(Duration::from_millis(20));
+            } else if received == previous {
+                return;
+            }
+            previous = received;
+        }
+    }
+
+    /// Stops intake, drains until `deadline`, and abandons the rest.
+    pub(crate) async fn shut_down(&self, deadline: Instant) {
+        self.0.iter().for_each(|running| running.stop_intake());
+        let _ = timeout_at(deadline, self.drain(Some(deadline))).await;
+        let deadline = deadline.min(Instant::now() + Duration::from_secs(1)) + CLOSE_GRACE;
+        join_all(self.0.iter().map(|running| running.finish(deadline))).await;
+    }
+}

@@ -1,0 +1,210 @@
+//! Runs one subscription: source → inbox → workers → verdicts → source.
+
+mod group;
+mod inbox;
+mod ledger;
+mod pace;
+mod settle;
+mod upkeep;
+mod worker;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+pub(crate) use group::Group;
+pub use inbox::Inbox;
+use parking_lot::Mutex;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
+pub use worker::in_handler;
+
+use crate::adapter::{Backoff, Source};
+use crate::consumer::Consumer;
+use crate::error::catching;
+use crate::{Health, State};
+
+/// A read that lasted this long had a working connection, so the backoff starts again.
+const STABLE_READ: Duration = Duration::from_secs(5);
+
+/// A started subscription, whatever its adapter. Dropping it stops its tasks, as a crash would.
+pub(crate) trait Running: Send + Sync {
+    fn health(&self) -> Health;
+    /// Whether its messages die with the process.
+    fn is_in_process(&self) -> bool;
+    /// Takes no more from a broker. What only this process holds is still taken.
+    fn stop_intake(&self);
+    /// Waits until nothing is held, then gives the count of messages ever received. `None` if more
+    /// are due by `due_by`.
+    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, Option<u64>>;
+    /// Abandons what still runs, and closes the source. Returns by `deadline`.
+    fn finish(&self, deadline: Instant) -> BoxFuture<'_, ()>;
+}
+
+struct Engine<S: Source> {
+    source: Arc<S>,
+    inbox: Arc<Inbox<S::Receipt>>,
+    stop: CancellationToken,
+    stopped: CancellationToken,
+    workers: Mutex<JoinSet<()>>,
+    _pump: JoinSet<()>,
+}
+
+pub(crate) fn start<S: Source>(source: S, consumer: Arc<Consumer>) -> Box<dyn Running> {
+    consumer.status.set(State::Consuming, None);
+    let slots = consumer.subscription.max_in_flight;
+    let (source, inbox) = (Arc::new(source), Arc::new(Inbox::new(consumer)));
+    let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
+
+    let workers = (0..slots).map(|slot| worker::work(Arc::clone(&inbox), slot)).collect();
+    let mut pump = JoinSet::new();
+    pump.spawn(exchange(Arc::clone(&source), Arc::clone(&inbox), stop.clone(), stopped.clone()));
+    pump.spawn(keep_watch(Arc::clone(&source), Arc::clone(&inbox)));
+    Box::new(Engine { source, inbox, stop, stopped, workers: Mutex::new(workers), _pump: pump })
+}
+
+/// Everything that moves messages to or from the broker. As one task, a source never reads and
+/// releases at the same instant, so it can keep its order.
+async fn exchange<S: Source>(
+    source: Arc<S>,
+    inbox: Arc<Inbox<S::Receipt>>,
+    stop: CancellationToken,
+    stopped: CancellationToken,
+) {
+    let (source, inbox) = (&*source, &*inbox);
+    let intake = async {
+        tokio::select! {
+            biased;
+            () = stop.cancelled() => {}
+            () = read_for_ever(source, inbox) => {}
+        }
+        if let Err(error) = catching(source.stop(inbox)).await {
+            inbox.consumer.status.warn(&format!("the subscription did not stop cleanly: {error}"));
+        }
+        stopped.cancel();
+    };
+    tokio::join!(
+        intake,
+        settle::acks(source, inbox),
+        settle::copies(source, inbox),
+        upkeep::hand_back(source, inbox, &stop)
+    );
+}
+
+async fn keep_watch<S: Source>(source: Arc<S>, inbox: Arc<Inbox<S::Receipt>>) {
+    tokio::join!(
+        upkeep::renew_leases(&*source, &inbox),
+        upkeep::report_long_deliveries(&*source, &inbox)
+    );
+}
+
+async fn read_for_ever<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
+    let mut failures = 0_u32;
+    loop {
+        let began = Instant::now();
+        let cause = match catching(source.read(inbox)).await {
+            Ok(()) => "the broker ended the subscription".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        failures = if began.elapsed() > STABLE_READ { 1 } else { failures.saturating_add(1) };
+        inbox.consumer.status.set(State::Reconnecting, Some(&cause));
+        inbox.consumer.status.warn(&format!("reconnecting: {cause}"));
+        // The read may have been too large to arrive in time.
+        inbox.ledger.lock().pace.reset();
+        sleep(Backoff::RECONNECT.delay(failures)).await;
+    }
+}
+
+impl<S: Source> Engine<S> {
+    fn log_abandoned(&self) {
+        let consumer = &self.inbox.consumer;
+        let mut ledger = self.inbox.ledger.lock();
+        for slot in ledger.slots.iter_mut().filter_map(Option::take) {
+            let id = slot.id.as_deref();
+            tracing::warn!(
+                consumer = consumer.name,
+                id,
+                "abandoned a delivery unacked at the drain timeout"
+            );
+        }
+        ledger.running = 0;
+        let count = ledger.waiting.len() + self.source.backlog(None).unwrap_or(0);
+        if count > 0 {
+            tracing::warn!(
+                consumer = consumer.name,
+                count,
+                "shut down with {count} message(s) not handled"
+            );
+        }
+        ledger.give_up_waiting(Duration::ZERO);
+        if self.source.lease().is_none() {
+            ledger.releases.clear();
+        }
+    }
+}
+
+impl<S: Source> Running for Engine<S> {
+    fn health(&self) -> Health {
+        let status = &self.inbox.consumer.status;
+        let _long =
+            upkeep::long_delivery(&*self.source, &self.inbox).map(|text| status.show(&text));
+        let mut row = status.row();
+        if row.state == State::Consuming
+            && row.detail.is_some()
+            && self.inbox.ledger.lock().is_backed_up()
+        {
+            row.state = State::Reconnecting;
+        }
+        row
+    }
+
+    fn is_in_process(&self) -> bool {
+        self.source.backlog(None).is_some()
+    }
+
+    fn stop_intake(&self) {
+        if !self.is_in_process() {
+            self.stop.cancel();
+            self.inbox.consumer.status.set(State::Stopped, Some("shutting down"));
+        }
+    }
+
+    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, Option<u64>> {
+        Box::pin(async move {
+            let inbox = &self.inbox;
+            let received =
+                inbox.until(&inbox.turned, |it| it.is_empty().then_some(it.received)).await;
+            (self.source.backlog(due_by).unwrap_or(0) == 0).then_some(received)
+        })
+    }
+
+    fn finish(&self, deadline: Instant) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            let status = &self.inbox.consumer.status;
+            self.stop.cancel();
+            let mut workers = std::mem::take(&mut *self.workers.lock());
+            // A handler that blocks its thread cannot be cancelled.
+            let _ = timeout_at(deadline, workers.shutdown()).await;
+            self.log_abandoned();
+            let closing = async {
+                self.stopped.cancelled().await;
+                self.inbox.idle().await;
+                catching(self.source.close()).await
+            };
+            match timeout_at(deadline, closing).await {
+                Ok(Ok(())) => {}
+                Ok(Err(error)) => {
+                    status.warn(&format!("the subscription did not close cleanly: {error}"))
+                }
+                Err(_) => {
+                    let count = self.inbox.ledger.lock().unsettled();
+                    status.warn(&format!(
+                        "the broker did not answer in time: {count} verdict(s) are unconfirmed"
+                    ));
+                }
+            }
+            status.set(State::Stopped, Some("shut down"));
+        })
+    }
+}

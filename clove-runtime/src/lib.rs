@@ -1,0 +1,98 @@
+//! Clove runs annotated functions as consumers of a message broker.
+//!
+//! An application calls `clove_build::generate()` in its `build.rs` and [`app!`] in its crate root,
+//! then declares [buses](macro@bus), [consumers](macro@consumer), [services](macro@service) and
+//! [scoped values](macro@di) in folders of those names. [`AppBuilder::run`] starts it.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `redis` | `redis::RedisStreams` and `redis::RedisPubSub` |
+//! | `validate` | `#[consumer(validate)]`, which enforces a payload's JSON Schema |
+//! | `conformance` | The test suite for [adapters](adapter) |
+
+pub mod adapter;
+mod app;
+mod channel;
+mod codec;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod consumer;
+mod context;
+mod dead_letter;
+mod engine;
+mod error;
+mod health;
+pub mod memory;
+mod message;
+mod outcome;
+mod publish;
+#[cfg(feature = "redis")]
+pub mod redis;
+mod retry;
+mod text;
+
+pub use adapter::{BoxBus, Bus, Capabilities, Retries};
+pub use app::{App, AppBuilder, BootError, Dispatch, HarnessError, Location, Override, Problem};
+#[cfg(feature = "dead-letters")]
+pub use app::{DeadLetters, SubscriptionStatus};
+pub use channel::{Channel, ChannelFor};
+pub use clove_macros::{bus, consumer, di, service};
+pub use codec::Raw;
+pub use context::{ContextError, Hooks, Scope, Trigger};
+pub use dead_letter::DeadLetter;
+pub use error::{Error, Reject, Result, reject};
+pub use health::{Health, State};
+pub use memory::MemoryBus;
+pub use message::{Headers, Message};
+pub use outcome::Outcome;
+pub use publish::{Publish, PublishError, Publisher};
+
+/// What most files of an application import.
+pub mod prelude {
+    pub use crate::{Bus, Channel, Hooks, MemoryBus, Message, Outcome, Result, Trigger};
+    pub use crate::{bus, consumer, di, reject, service};
+}
+
+/// Defines `Ctx`, `Buses` and `app()` from what `clove_build::generate()` found.
+///
+/// Call it once, in `src/lib.rs` or `src/main.rs`.
+#[macro_export]
+macro_rules! app {
+    () => {
+        #[doc(hidden)]
+        #[allow(warnings, clippy::all, clippy::pedantic)]
+        pub mod __clove {
+            // Everything generated goes through this name, so the dependency can be renamed.
+            pub(crate) use $crate::__private as rt;
+            include!(env!(
+                "CLOVE_GENERATED",
+                "Clove has generated nothing for this crate: add `clove-build` to \
+                 [build-dependencies], and a build.rs with `fn main() { clove_build::generate(); }`"
+            ));
+        }
+        #[doc(inline)]
+        #[allow(unused_imports)]
+        pub use __clove::{Buses, Ctx, Overrides, app};
+    };
+}
+
+/// What generated code calls. Not a public interface.
+#[doc(hidden)]
+pub mod __private {
+    pub use crate::app::Boot;
+    pub use crate::channel::{bare_channel, consumed_as};
+    pub use crate::codec::validate::*;
+    pub use crate::codec::{Format, Payload};
+    pub use crate::consumer::{HandlerResult, Registration};
+    pub use crate::context::{
+        Application, Lifetime, Needs, Provides, Scopes, open_scope, slot_key,
+    };
+    pub use crate::retry::{Backoff, RetryPolicy};
+    pub use crate::{
+        __schema_check as schema_check, AppBuilder, BoxBus, Bus, ContextError, Error, Hooks,
+        Location, Message, Override, Publisher, Result, Scope, Trigger,
+    };
+    pub use futures_util::future::BoxFuture;
+    pub use inventory;
+    pub use tokio::sync::OnceCell;
+}

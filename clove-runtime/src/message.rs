@@ -1,0 +1,185 @@
+//! A delivered message and its headers.
+
+use std::sync::{Arc, LazyLock};
+use std::time::SystemTime;
+
+use bytes::Bytes;
+use smol_str::SmolStr;
+
+use crate::adapter::Subscription;
+
+/// Header names and values, in the order that they were set.
+pub type Headers = indexmap::IndexMap<String, String>;
+
+/// The header that carries the number of the coming attempt: 2 on the first retry.
+pub const ATTEMPT_HEADER: &str = "x-clove-attempt";
+
+const RESERVED_PREFIX: &str = "x-clove-";
+
+pub(crate) fn is_reserved(header: &str) -> bool {
+    header.get(..RESERVED_PREFIX.len()).is_some_and(|it| it.eq_ignore_ascii_case(RESERVED_PREFIX))
+}
+
+/// One delivery's envelope: a handler's third parameter.
+#[derive(Clone, Debug)]
+pub struct Message {
+    channel: SmolStr,
+    subscription: &'static str,
+    body: Bytes,
+    id: Option<SmolStr>,
+    key: Option<SmolStr>,
+    headers: Option<Arc<Headers>>,
+    timestamp: Option<SystemTime>,
+    failures: u32,
+}
+
+impl Message {
+    /// The channel that the producer published to, never a pattern.
+    pub fn channel(&self) -> &str {
+        &self.channel
+    }
+
+    /// The subscription that the message is delivered to.
+    pub fn subscription(&self) -> &str {
+        self.subscription
+    }
+
+    /// Which run of the handler this is, from 1.
+    pub fn attempt(&self) -> u32 {
+        self.failures.saturating_add(1)
+    }
+
+    /// How many runs of the handler have failed on this message.
+    pub fn failures(&self) -> u32 {
+        self.failures
+    }
+
+    /// The producer's headers, without the reserved `x-clove-` ones.
+    pub fn headers(&self) -> &Headers {
+        static NONE: LazyLock<Headers> = LazyLock::new(Headers::new);
+        self.headers.as_deref().unwrap_or_else(|| &NONE)
+    }
+
+    /// The producer's id, or else the one that the broker first gave it. Retries keep it.
+    pub fn id(&self) -> Option<&str> {
+        self.id.as_deref()
+    }
+
+    /// The producer's partition key.
+    pub fn key(&self) -> Option<&str> {
+        self.key.as_deref()
+    }
+
+    /// When the message was first published, if the broker tells. Retries keep it.
+    pub fn timestamp(&self) -> Option<SystemTime> {
+        self.timestamp
+    }
+
+    /// The payload, undecoded.
+    pub fn body(&self) -> &Bytes {
+        &self.body
+    }
+}
+
+/// For adapters, which build a message from what the broker sent.
+impl Message {
+    /// A first delivery of `body` on the subscription's own channel.
+    pub fn new(subscription: &Subscription, body: impl Into<Bytes>) -> Self {
+        Self {
+            channel: SmolStr::new_static(subscription.channel),
+            subscription: subscription.name,
+            body: body.into(),
+            id: None,
+            key: None,
+            headers: None,
+            timestamp: None,
+            failures: 0,
+        }
+    }
+
+    /// Sets the concrete channel, which a subscription to a pattern must do.
+    pub fn with_channel(mut self, channel: &str) -> Self {
+        if self.channel != channel {
+            self.channel = channel.into();
+        }
+        self
+    }
+
+    /// Sets the id.
+    pub fn with_id(mut self, id: Option<&str>) -> Self {
+        self.id = id.map(SmolStr::new);
+        self
+    }
+
+    /// Sets the partition key.
+    pub fn with_key(mut self, key: Option<&str>) -> Self {
+        self.key = key.map(SmolStr::new);
+        self
+    }
+
+    /// Sets the time of the first publish.
+    pub fn with_timestamp(mut self, timestamp: Option<SystemTime>) -> Self {
+        self.timestamp = timestamp;
+        self
+    }
+
+    /// Takes the headers as the broker carried them: reads the failure counter, and hides the
+    /// reserved names. A counter that makes no sense means a first delivery.
+    pub fn with_headers(mut self, mut headers: Headers) -> Self {
+        let attempt = headers.get(ATTEMPT_HEADER).and_then(|it| it.parse::<u32>().ok());
+        self.failures = attempt.map_or(0, |attempt| attempt.saturating_sub(1));
+        headers.retain(|name, _| !is_reserved(name));
+        self.headers = (!headers.is_empty()).then(|| Arc::new(headers));
+        self
+    }
+
+    pub(crate) fn with_failures(mut self, failures: u32) -> Self {
+        self.failures = failures;
+        self
+    }
+
+    pub(crate) fn shared_id(&self) -> Option<SmolStr> {
+        self.id.clone()
+    }
+
+    /// About how many bytes the message holds.
+    pub(crate) fn size(&self) -> usize {
+        let headers = self.headers.iter().flat_map(|headers| headers.iter());
+        self.body.len() + headers.map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(name: &str, value: &str) -> Message {
+        let headers = Headers::from([(name.to_owned(), value.to_owned())]);
+        Message::new(&Subscription::new("c", "s"), "").with_headers(headers)
+    }
+
+    #[test]
+    fn a_corrupt_counter_is_a_first_delivery() {
+        for garbage in ["", "0", "-3", "2.5", "1e3", "two", "4294967296", "99999999999999999999999"]
+        {
+            assert_eq!(read(ATTEMPT_HEADER, garbage).attempt(), 1, "{garbage}");
+        }
+    }
+
+    #[test]
+    fn any_counter_reads_back() {
+        let mut rng = fastrand::Rng::with_seed(2);
+        for attempt in (0..1000).map(|_| rng.u32(1..)).chain([1, u32::MAX]) {
+            let message = read(ATTEMPT_HEADER, &attempt.to_string());
+            assert_eq!((message.attempt(), message.failures()), (attempt, attempt - 1));
+        }
+    }
+
+    #[test]
+    fn reserved_headers_are_hidden_in_any_letter_case() {
+        let message = read("X-Clove-Attempt", "7");
+        assert!(message.headers().is_empty());
+        assert_eq!(message.attempt(), 1);
+        assert_eq!(read("x-clovéé", "kept").headers().len(), 1);
+    }
+}

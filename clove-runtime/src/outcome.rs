@@ -1,0 +1,31 @@
+//! The verdict on a delivery.
+
+use std::time::Duration;
+
+use crate::Headers;
+
+/// What happens to a message after its handler has run.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// Handled: the broker may forget it.
+    Ack,
+    /// Failed with attempts left: it is delivered again.
+    #[non_exhaustive]
+    Retry {
+        /// The only subscription that sees it again.
+        subscription: &'static str,
+        /// How long the bus waits first.
+        delay: Duration,
+        /// The producer's headers and the stamped counter.
+        headers: Headers,
+        /// Failed runs of the handler, this one included.
+        failures: u32,
+    },
+    /// Given up on: it is dead-lettered.
+    Reject {
+        /// Why, in at most a few kilobytes.
+        reason: String,
+        /// Failed runs of the handler. A deliberate `reject` is not one.
+        failures: u32,
+    },
+}

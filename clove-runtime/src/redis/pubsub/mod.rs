@@ -1,0 +1,171 @@
+//! The fire-and-forget bus.
+
+mod envelope;
+mod glob;
+mod source;
+
+use std::fmt;
+use std::sync::Arc;
+use std::time::Duration;
+
+use source::PubSubSource;
+
+use super::gather::Gather;
+use super::link::{DEFAULT_TIMEOUT, Link};
+use super::server::Target;
+use super::{Client, Tls, url};
+use crate::adapter::{BoxSource, Outgoing, Source, Subscription, check_durations};
+use crate::{Bus, Capabilities, PublishError, Result, Retries};
+
+/// A bus on Redis Pub/Sub. It keeps nothing and never retries, and every replica gets every message.
+///
+/// Patterns are globs: `*` is any run of characters, `?` is one, and `[a-c]` is one of a set.
+pub struct RedisPubSub {
+    link: Arc<Link>,
+    gather: Gather,
+    options: Options,
+}
+
+#[derive(Clone)]
+struct Options {
+    prefix: String,
+    envelope: bool,
+    capacity: usize,
+}
+
+impl RedisPubSub {
+    /// Connects with the default options. The [module](super) lists the forms of URL.
+    pub async fn connect(url: impl AsRef<str>) -> Result<Self> {
+        Self::builder().connect(url).await
+    }
+
+    /// The options, starting from their defaults.
+    pub fn builder() -> RedisPubSubBuilder {
+        RedisPubSubBuilder::default()
+    }
+}
+
+impl Bus for RedisPubSub {
+    fn capabilities(&self) -> Capabilities {
+        Capabilities { retries: Retries::None, patterns: true }
+    }
+
+    async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
+        let channel = message.channel();
+        let mut command = redis::cmd("PUBLISH");
+        command.arg([&self.options.prefix, channel].concat());
+        if self.options.envelope {
+            command.arg(
+                envelope::wrap(&message).map_err(|flaw| PublishError::invalid(channel, flaw))?,
+            );
+        } else if message.headers().is_empty() {
+            command.arg(&message.body()[..]);
+        } else {
+            let fix = "Redis Pub/Sub would drop its headers: set `.envelope(true)` on the bus, or move them into the payload";
+            return Err(PublishError::invalid(channel, fix));
+        }
+        self.gather.send(command).await.map_err(|fault| fault.into_publish_error(channel))
+    }
+
+    async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
+        Ok(PubSubSource::join(Arc::clone(&self.link), self.options.clone(), subscription)
+            .await?
+            .boxed())
+    }
+
+    fn check(&self, subscription: &Subscription) -> Result<()> {
+        if !subscription.pattern || !subscription.channel.contains(['#', '>']) {
+            return Ok(());
+        }
+        Err(format!(
+            "subscription {:?} has the pattern {:?}, but Redis patterns are globs, where `#` and `>` match only \
+             themselves. Write `pattern({:?})`",
+            subscription.name,
+            subscription.channel,
+            subscription.channel.replace(['#', '>'], "*")
+        )
+        .into())
+    }
+
+    fn matches(&self, pattern: &str, channel: &str) -> bool {
+        glob::matches(pattern.as_bytes(), channel.as_bytes())
+    }
+
+    async fn close(&self) {
+        self.link.disconnect();
+    }
+}
+
+impl fmt::Debug for RedisPubSub {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("RedisPubSub")
+            .field("server", &self.link.target.describe())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Configures a [`RedisPubSub`].
+#[must_use]
+pub struct RedisPubSubBuilder {
+    options: Options,
+    timeout: Duration,
+    tls: Option<Tls>,
+}
+
+impl Default for RedisPubSubBuilder {
+    fn default() -> Self {
+        let options = Options { prefix: String::new(), envelope: false, capacity: 65_536 };
+        Self { options, timeout: DEFAULT_TIMEOUT, tls: None }
+    }
+}
+
+impl RedisPubSubBuilder {
+    /// Goes before every channel, so that applications can share one Redis. None by default.
+    pub fn prefix(mut self, prefix: impl Into<String>) -> Self {
+        self.options.prefix = prefix.into();
+        self
+    }
+
+    /// Wraps each message as `{"d":payload,"h":headers}`, so that it can have headers. Both ends must
+    /// agree on it. Off by default.
+    pub fn envelope(mut self, envelope: bool) -> Self {
+        self.options.envelope = envelope;
+        self
+    }
+
+    /// How many messages may wait for a consumer's handlers. Beyond that, or beyond 64 MiB, new ones
+    /// are dropped, counted and logged. The default is 65,536.
+    pub fn capacity(mut self, messages: usize) -> Self {
+        self.options.capacity = messages.max(1);
+        self
+    }
+
+    /// The deadline for connecting, for a publish and for a ping. The default is 5 seconds.
+    pub fn command_timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = timeout;
+        self
+    }
+
+    /// Certificates for a `rediss://` URL.
+    pub fn tls(mut self, tls: Tls) -> Self {
+        self.tls = Some(tls);
+        self
+    }
+
+    /// Connects. The [module](crate::redis) lists the forms of URL.
+    pub async fn connect(self, url: impl AsRef<str>) -> Result<RedisPubSub> {
+        let client = url::open(url.as_ref(), self.tls.as_ref())?;
+        self.connect_with(client).await
+    }
+
+    /// Connects through the application's own `redis::Client` or `SentinelClient`.
+    pub async fn connect_with(self, client: impl Into<Client>) -> Result<RedisPubSub> {
+        check_durations(&[("command_timeout", self.timeout)])?;
+        let client = client.into();
+        if matches!(client.0, Target::Cluster(_)) {
+            return Err(super::server::ONE_NODE_AT_A_TIME.into());
+        }
+        let link = Arc::new(Link::open(client, self.timeout, false).await?);
+        Ok(RedisPubSub { gather: Gather::new(Arc::clone(&link)), link, options: self.options })
+    }
+}

@@ -1,0 +1,174 @@
+//! One subscription's connection. Redis cannot be held back, so what does not fit is dropped.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, SystemTime};
+
+use bytes::Bytes;
+use futures_util::StreamExt;
+use parking_lot::Mutex;
+use redis::aio::{PubSub, PubSubSink, PubSubStream};
+use tokio::time::{sleep, timeout};
+
+use super::{Options, envelope, glob};
+use crate::adapter::{Delivery, Inbox, Source, Subscription};
+use crate::redis::link::Link;
+use crate::{Headers, Message, Result};
+
+const MAX_BYTES: usize = 64 * 1024 * 1024;
+const PING_INTERVAL: Duration = Duration::from_secs(1);
+
+pub(super) struct PubSubSource {
+    link: Arc<Link>,
+    options: Options,
+    subscription: Subscription,
+    /// The connection that `join` made, until the first read takes it.
+    first: Mutex<Option<PubSub>>,
+    dropped: AtomicU64,
+}
+
+impl PubSubSource {
+    pub(super) async fn join(
+        link: Arc<Link>,
+        options: Options,
+        subscription: &Subscription,
+    ) -> Result<Self> {
+        let source = Self {
+            link,
+            options,
+            subscription: *subscription,
+            first: None.into(),
+            dropped: 0.into(),
+        };
+        let connection = source.connect().await?;
+        *source.first.lock() = Some(connection);
+        Ok(source)
+    }
+
+    async fn connect(&self) -> Result<PubSub> {
+        let (prefix, Subscription { channel, pattern, .. }) =
+            (&self.options.prefix, self.subscription);
+        let subscribing = async {
+            let mut connection = self
+                .link
+                .target
+                .on_any_node(|node| async move { node.get_async_pubsub().await })
+                .await?;
+            match pattern {
+                true => connection.psubscribe(glob::escape(prefix) + channel).await?,
+                false => connection.subscribe(prefix.clone() + channel).await?,
+            }
+            redis::RedisResult::Ok(connection)
+        };
+        let cause = match timeout(self.link.timeout, subscribing).await {
+            Ok(Ok(connection)) => return Ok(connection),
+            Ok(Err(error)) => error.to_string(),
+            Err(_) => format!("no answer within {:?}", self.link.timeout),
+        };
+        Err(format!("cannot subscribe on {}: {cause}", self.link.target.describe()).into())
+    }
+
+    async fn receive(&self, messages: PubSubStream, inbox: &Inbox<()>) -> Result<()> {
+        let mut batches = messages.ready_chunks(256);
+        while let Some(batch) = batches.next().await {
+            let (mut count, mut bytes) = inbox.waiting();
+            let fitting = batch.iter().take_while(|message| {
+                let fits = count < self.options.capacity && bytes < MAX_BYTES;
+                (count, bytes) = (count + 1, bytes + message.get_payload_bytes().len());
+                fits
+            });
+            let now = SystemTime::now();
+            let deliveries: Vec<_> = fitting
+                .map(|it| Delivery { message: self.message(it, now), receipt: () })
+                .collect();
+            self.dropped.fetch_add((batch.len() - deliveries.len()) as u64, Ordering::Relaxed);
+            inbox.push(deliveries);
+        }
+        Err("Redis closed the connection, and messages are lost until it is back".into())
+    }
+
+    fn message(&self, received: &redis::Msg, now: SystemTime) -> Message {
+        let body = Bytes::copy_from_slice(received.get_payload_bytes());
+        let (body, headers) =
+            if self.options.envelope { envelope::unwrap(body) } else { (body, Headers::new()) };
+        let message =
+            Message::new(&self.subscription, body).with_timestamp(Some(now)).with_headers(headers);
+        if !self.subscription.pattern {
+            return message;
+        }
+        let channel = received.get_channel::<Vec<u8>>().unwrap_or_default();
+        message.with_channel(&String::from_utf8_lossy(
+            channel.get(self.options.prefix.len()..).unwrap_or_default(),
+        ))
+    }
+
+    /// Notices a dead connection, and reports drops.
+    async fn watch(&self, mut connection: PubSubSink, inbox: &Inbox<()>) -> Result<()> {
+        let (mut reported, mut _shown) = (self.dropped.load(Ordering::Relaxed), None);
+        loop {
+            sleep(PING_INTERVAL.min(self.link.timeout)).await;
+            let total = self.dropped.load(Ordering::Relaxed);
+            let new = total - std::mem::replace(&mut reported, total);
+            let problem = || {
+                format!(
+                    "dropped {new} message(s), {total} in all: the handler is too slow for its queue"
+                )
+            };
+            if new > 0 {
+                _shown = Some(inbox.report(&problem()));
+            } else if inbox.waiting().0 == 0 {
+                _shown = None;
+            }
+            let silent = |_| {
+                format!(
+                    "{} did not answer a ping within {:?}",
+                    self.link.target.describe(),
+                    self.link.timeout
+                )
+            };
+            timeout(self.link.timeout, connection.ping::<()>()).await.map_err(silent)??;
+        }
+    }
+}
+
+impl Source for PubSubSource {
+    type Receipt = ();
+
+    async fn read(&self, inbox: &Inbox<()>) -> Result<()> {
+        let first = self.first.lock().take();
+        let (sink, messages) = match first {
+            Some(connection) => connection.split(),
+            None => self.connect().await?.split(),
+        };
+        inbox.connected();
+        tokio::select! {
+            failure = self.receive(messages, inbox) => failure,
+            failure = self.watch(sink, inbox) => failure,
+        }
+    }
+
+    async fn ack(&self, _receipts: &[()]) -> Result<()> {
+        Ok(())
+    }
+
+    async fn retry(
+        &self,
+        _delivery: &Delivery<()>,
+        _delay: Duration,
+        _headers: &Headers,
+    ) -> Result<()> {
+        Ok(())
+    }
+
+    async fn reject(&self, _delivery: &Delivery<()>, _reason: &str, _failures: u32) -> Result<()> {
+        Ok(())
+    }
+
+    async fn close(&self) -> Result<()> {
+        let (total, subscription) = (self.dropped.load(Ordering::Relaxed), self.subscription.name);
+        if total > 0 {
+            tracing::warn!(subscription, "dropped {total} message(s) in all");
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,131 @@
+//! The dead-letter stream, and the counts.
+
+use std::time::SystemTime;
+
+use futures_util::future::try_join_all;
+use redis::{Value, cmd};
+
+use super::Shared;
+use super::entry::{self, Fields, Layout, write_fields};
+use super::id::EntryId;
+use super::keys::{self, Keys};
+use crate::adapter::{Counts, Decide, Fate, Subscription};
+use crate::redis::fault::Fault;
+use crate::redis::link::{Script, script};
+use crate::{DeadLetter, Result};
+
+static COUNT: Script = script!("scripts/count.lua");
+static REDRIVE: Script = script!("scripts/redrive.lua");
+
+const MAX_PAGE: usize = 500;
+const PAGE_BYTES: usize = 4 * 1024 * 1024;
+
+impl Shared {
+    pub(super) async fn count(&self, subscription: &Subscription) -> Result<Counts> {
+        let Keys { stream, retry, delayed } =
+            Keys::new(&self.options.prefix, subscription.channel, subscription.name);
+        let mut counts = Counts::default();
+        (counts.backlog, counts.pending, counts.delayed) = self
+            .link
+            .run(&COUNT, 3, |it| it.arg(&stream).arg(&retry).arg(&delayed).arg(subscription.name))
+            .await?;
+        Ok(counts)
+    }
+
+    pub(super) async fn visit(
+        &self,
+        subscriptions: &[Subscription],
+        decide: Decide<'_>,
+    ) -> Result<bool> {
+        let Some(name) = &self.options.dead_letter else { return Ok(false) };
+        let dead = &*keys::stream(&self.options.prefix, name);
+        let newest = cmd("XREVRANGE").arg(dead).arg("+").arg("-").arg("COUNT").arg(1).clone();
+        let Some((last, _)) = self.link.query::<Vec<(EntryId, Value)>>(&newest).await?.pop() else {
+            return Ok(true);
+        };
+        let owner = |it: &Subscription| {
+            let layout = Layout { subscription: *it, body_field: self.options.body_field.clone() };
+            (layout, Keys::new(&self.options.prefix, it.channel, it.name))
+        };
+        let owners: Vec<_> = subscriptions.iter().map(owner).collect();
+
+        let (mut after, mut page_size, mut stopped) = (EntryId::default(), 8, false);
+        while after < last && !stopped {
+            let range = cmd("XRANGE")
+                .arg(dead)
+                .arg(format!("({after}"))
+                .arg(last)
+                .arg("COUNT")
+                .arg(page_size)
+                .clone();
+            let page: Vec<(EntryId, Vec<Value>)> = self.link.query(&range).await?;
+            after = page.last().map_or(last, |(id, _)| *id);
+            let (mut redrives, mut purges, mut largest) = (Vec::new(), Vec::new(), 1);
+            for (id, values) in page {
+                let mut fields = entry::pairs(values);
+                largest =
+                    largest.max(fields.iter().map(|(name, value)| name.len() + value.len()).sum());
+                let Some([reason, failures, channel, name]) = take_verdict(&mut fields) else {
+                    continue;
+                };
+                let is_owner = |(it, _): &&(Layout, Keys)| {
+                    it.subscription.channel == channel && it.subscription.name == name
+                };
+                let Some((layout, keys)) = owners.iter().find(is_owner) else { continue };
+                let message = layout.message(&fields, &id.to_string(), true);
+                let dead_at = id.time().unwrap_or(SystemTime::UNIX_EPOCH);
+                let letter = DeadLetter::new(
+                    id.to_string(),
+                    &message,
+                    &reason,
+                    failures.parse().unwrap_or(0),
+                    dead_at,
+                );
+                match decide(&layout.subscription, letter) {
+                    Fate::Keep => {}
+                    Fate::Redrive => redrives.push(self.redrive(
+                        dead,
+                        id,
+                        keys,
+                        layout.redrive_fields(fields, id, &message),
+                    )),
+                    Fate::Purge => purges.push(id),
+                    Fate::Stop => {
+                        stopped = true;
+                        break;
+                    }
+                }
+            }
+            try_join_all(redrives).await?;
+            if !purges.is_empty() {
+                self.link.query::<()>(cmd("XDEL").arg(dead).arg(purges)).await?;
+            }
+            page_size = (PAGE_BYTES / largest).clamp(1, MAX_PAGE).min(page_size * 4);
+        }
+        Ok(true)
+    }
+
+    async fn redrive(
+        &self,
+        dead: &str,
+        id: EntryId,
+        keys: &Keys,
+        fields: Fields,
+    ) -> Result<(), Fault> {
+        if !self.link.is_cluster() {
+            return self
+                .link
+                .run(&REDRIVE, 2, |it| write_fields(it.arg(dead).arg(&keys.retry).arg(id), &fields))
+                .await;
+        }
+        self.link.query::<()>(write_fields(cmd("XADD").arg(&keys.retry).arg("*"), &fields)).await?;
+        self.link.query(cmd("XDEL").arg(dead).arg(id)).await
+    }
+}
+
+/// Removes the last four fields, if they are a dead letter's. The original may have had the same names.
+fn take_verdict(fields: &mut Fields) -> Option<[String; 4]> {
+    let verdict: [_; 4] = fields.split_off(fields.len().checked_sub(4)?).try_into().ok()?;
+    let is_verdict = verdict.iter().map(|(name, _)| name).eq(&entry::VERDICT);
+    is_verdict.then(|| verdict.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()))
+}

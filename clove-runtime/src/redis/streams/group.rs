@@ -1,0 +1,88 @@
+//! Creates the consumer groups, and creates them again at the right place if Redis loses them.
+
+use super::entry::Receipt;
+use super::id::EntryId;
+use super::keys::Lane;
+use super::source::StreamSource;
+use crate::redis::fault::Fault;
+use crate::redis::link::{Script, script};
+
+static JOIN: Script = script!("scripts/join.lua");
+static SCAN: Script = script!("scripts/scan.lua");
+
+/// What this process knows of the group's progress.
+#[derive(Default)]
+pub(super) struct Position {
+    /// The newest entry that a read has returned, for each lane.
+    pub(super) last_read: [EntryId; 2],
+    /// The channel's last delivered id, at the latest scan.
+    delivered: EntryId,
+    /// Everything on the channel up to here is finished, or held by this process. `None` while that
+    /// is true of all that was delivered.
+    finished: Option<EntryId>,
+}
+
+impl Position {
+    pub(super) fn handed_back(&mut self, receipts: &[Receipt]) {
+        self.finished = before_oldest(receipts).into_iter().chain(self.finished).min();
+    }
+}
+
+fn before_oldest(receipts: &[Receipt]) -> Option<EntryId> {
+    receipts
+        .iter()
+        .filter(|receipt| receipt.lane == Lane::Channel)
+        .map(|receipt| receipt.id.previous())
+        .min()
+}
+
+impl StreamSource {
+    pub(super) async fn create_groups(&self) -> Result<(), Fault> {
+        self.join_at(if self.bus.options.start_at_earliest { "0" } else { "$" }, "").await?;
+        self.scan().await.map(drop)
+    }
+
+    /// Does nothing if they exist. Otherwise the channel's starts before whatever may be unfinished.
+    pub(super) async fn restore_groups(&self, held: &[Receipt]) -> Result<(), Fault> {
+        let (newest, finished) = {
+            let position = self.position.lock();
+            (position.delivered.max(position.last_read[Lane::Channel as usize]), position.finished)
+        };
+        let start = finished.into_iter().chain(before_oldest(held)).fold(newest, Ord::min);
+        if self.join_at(&start.to_string(), &newest.to_string()).await? {
+            let (stream, group) = (&self.keys.stream, self.group());
+            tracing::warn!(
+                stream,
+                group,
+                "the consumer group was gone, and has been created again"
+            );
+            *self.position.lock() = Position::default();
+        }
+        Ok(())
+    }
+
+    async fn join_at(&self, start: &str, known_entry: &str) -> Result<bool, Fault> {
+        let keys = [&self.keys.stream, &self.keys.retry];
+        self.bus
+            .link
+            .run(&JOIN, 2, |command| {
+                command.arg(&keys).arg(self.group()).arg(start).arg(known_entry)
+            })
+            .await
+    }
+
+    /// Notes the group's progress, and returns whether there is something to claim.
+    pub(super) async fn scan(&self) -> Result<bool, Fault> {
+        let keys = [&self.keys.stream, &self.keys.retry];
+        let claim_idle = self.bus.options.claim_idle.as_millis();
+        let (claimable, delivered, shared, oldest): (u8, EntryId, bool, Option<EntryId>) = self
+            .bus
+            .link
+            .run(&SCAN, 2, |command| self.identify(command.arg(&keys)).arg(claim_idle))
+            .await?;
+        let mut position = self.position.lock();
+        position.delivered = delivered;
+        position.finished = shared.then(|| oldest.map_or(delivered, EntryId::previous));
+        Ok(claimable > 0)
+    }
+}

@@ -1,0 +1,175 @@
+//! Reads new entries from the channel and the retry stream.
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use futures_util::StreamExt;
+use futures_util::stream::FuturesOrdered;
+use redis::Value;
+use tokio::time::timeout;
+
+use super::entry::Receipt;
+use super::keys::Lane;
+use super::source::StreamSource;
+use crate::Result;
+use crate::adapter::{Delivery, Inbox, Source};
+use crate::redis::fault::Fault;
+use crate::redis::server::Connection;
+
+const MAX_COUNT: usize = 256;
+/// With a backlog, Redis prepares the next replies while this process parses one.
+const MAX_READS_IN_FLIGHT: usize = 4;
+/// The least time that a reply gets, however short the block timeout is.
+const MIN_PATIENCE: Duration = Duration::from_millis(500);
+
+impl StreamSource {
+    /// Runs until something fails.
+    pub(super) async fn consume(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        let connection = self.bus.link.dedicated(self.bus.options.block_timeout).await?;
+        self.restore_groups(&inbox.held()).await?;
+        // After a refusal, only a read that works shows that the trouble is over.
+        if !self.recovery.read_was_refused.load(Ordering::Relaxed) {
+            inbox.connected();
+        }
+        let failure = tokio::select! {
+            biased;
+            failure = self.read_new(connection, inbox) => failure,
+            failure = self.reclaim(inbox) => failure,
+            failure = self.promote_retries(inbox) => failure,
+            failure = self.watch_pending(inbox) => failure,
+        };
+        let was_refused =
+            failure.as_ref().is_err_and(|error| error.find().and_then(Fault::code).is_some());
+        self.recovery.read_was_refused.store(was_refused, Ordering::Relaxed);
+        self.recovery.connection_lost();
+        // Whatever stopped one connection has probably stopped the other.
+        self.bus.link.disconnect();
+        failure
+    }
+
+    /// A read is never cancelled while the connection lives: Redis would deliver to nobody.
+    async fn read_new(&self, connection: Connection, inbox: &Inbox<Receipt>) -> Result<()> {
+        let (mut reads, mut requested, mut has_backlog) = (FuturesOrdered::new(), 0, true);
+        loop {
+            let must_look = self.recovery.must_look_for_lost_reads();
+            if must_look && reads.is_empty() {
+                self.look_for_lost_reads(inbox).await?;
+            }
+            let may_read = reads.is_empty()
+                || (has_backlog && !must_look && reads.len() < MAX_READS_IN_FLIGHT);
+            let room = async {
+                self.recovery.new_reads_allowed().await;
+                inbox.room(requested).await
+            };
+            tokio::select! {
+                biased;
+                Some((count, reply)) = reads.next() => {
+                    requested -= count;
+                    let deliveries = self.parse(reply?)?;
+                    has_backlog = deliveries.len() >= count;
+                    if self.recovery.read_was_refused.swap(false, Ordering::Relaxed) {
+                        inbox.connected();
+                    }
+                    self.accept(deliveries, inbox).await?;
+                }
+                room = room, if may_read => {
+                    let (count, connection, block) = (room.min(MAX_COUNT), connection.clone(), !has_backlog);
+                    requested += count;
+                    reads.push_back(async move { (count, self.request(connection, count, block).await) });
+                }
+            }
+        }
+    }
+
+    async fn request(
+        &self,
+        mut connection: Connection,
+        count: usize,
+        block: bool,
+    ) -> Result<Value, Fault> {
+        let (block_timeout, limit) = (self.bus.options.block_timeout, self.bus.link.timeout);
+        let mut command = redis::cmd("XREADGROUP");
+        self.identify(command.arg("GROUP")).arg("COUNT").arg(count);
+        if block {
+            command.arg("BLOCK").arg(block_timeout.as_millis());
+        }
+        command.arg("STREAMS").arg(&self.keys.retry).arg(&self.keys.stream).arg(">").arg(">");
+        let patience =
+            if block { block_timeout + block_timeout.max(MIN_PATIENCE).min(limit) } else { limit };
+        match timeout(patience, connection.send(&command)).await {
+            Ok(reply) => Ok(reply?),
+            Err(_) => Err(Fault::NoAnswer(format!(
+                "{} did not answer a read within {patience:?}",
+                self.bus.link.target.describe()
+            ))),
+        }
+    }
+
+    fn parse(&self, reply: Value) -> Result<Vec<Delivery<Receipt>>> {
+        const MALFORMED: &str = "Redis sent a read reply of an unexpected shape";
+        let streams = match reply {
+            Value::Map(streams) => streams,
+            Value::Array(streams) => streams
+                .into_iter()
+                .map(redis::from_redis_value)
+                .collect::<Result<_, _>>()
+                .map_err(|_| MALFORMED)?,
+            _ => Vec::new(),
+        };
+        let mut deliveries = Vec::new();
+        for stream in streams {
+            let (Value::BulkString(key), Value::Array(entries)) = stream else {
+                return Err(MALFORMED.into());
+            };
+            let lane = if key == self.keys.retry.as_bytes() { Lane::Retry } else { Lane::Channel };
+            deliveries.reserve(entries.len());
+            for entry in entries {
+                deliveries.push(self.layout.read(lane, entry, 1).ok_or(MALFORMED)?);
+            }
+            if let Some(last) = deliveries.last().filter(|last| last.receipt.lane == lane) {
+                self.position.lock().last_read[lane as usize] = last.receipt.id;
+            }
+        }
+        Ok(deliveries)
+    }
+
+    async fn accept(
+        &self,
+        deliveries: Vec<Delivery<Receipt>>,
+        inbox: &Inbox<Receipt>,
+    ) -> Result<()> {
+        if deliveries.is_empty() {
+            return Ok(());
+        }
+        // With a cap of 1 each delivery is a last one, and those go through `reclaim` to run alone.
+        if self.recovery.holds_new_reads() || self.bus.options.max_deliveries == 1 {
+            return self.hand_back(deliveries).await;
+        }
+        self.push(deliveries, inbox);
+        Ok(())
+    }
+
+    pub(super) async fn hand_back(&self, deliveries: Vec<Delivery<Receipt>>) -> Result<()> {
+        let receipts: Vec<_> = deliveries.into_iter().map(|delivery| delivery.receipt).collect();
+        self.release(&receipts).await
+    }
+
+    pub(super) fn push(&self, mut deliveries: Vec<Delivery<Receipt>>, inbox: &Inbox<Receipt>) {
+        let max_deliveries = self.bus.options.max_deliveries;
+        let is_unfit = |it: &mut Delivery<Receipt>| {
+            it.receipt.deliveries > max_deliveries || self.layout.flaw(&it.receipt).is_some()
+        };
+        for delivery in deliveries.extract_if(.., is_unfit) {
+            let earlier = delivery.receipt.deliveries - 1;
+            match self.layout.flaw(&delivery.receipt) {
+                Some(reason) => inbox.reject(delivery, &reason, 0),
+                None => inbox.reject(
+                    delivery,
+                    &format!("Delivered {earlier} times without an acknowledgement"),
+                    earlier,
+                ),
+            }
+        }
+        inbox.push(deliveries);
+    }
+}
