@@ -1,0 +1,4 @@
+#[clove_runtime::bus]
+fn orders() -> clove_runtime::MemoryBus {
+    clove_runtime::MemoryBus::new()
+}

@@ -1,0 +1,6 @@
+use clove_runtime::prelude::*;
+
+#[service]
+fn name() -> &'static str {
+    "keyword"
+}

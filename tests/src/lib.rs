@@ -1,0 +1,19 @@
+//! The application that the tests drive, and the servers and tools that they drive it with.
+
+clove_runtime::app!();
+
+mod bus {
+    mod events;
+}
+mod services {
+    pub mod journal;
+}
+pub mod consumers {
+    mod jobs;
+    pub mod payloads;
+}
+mod job;
+pub mod support;
+
+pub use job::Job;
+pub use services::journal::{Journal, Run};
