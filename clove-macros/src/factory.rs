@@ -27,7 +27,7 @@ pub(crate) fn expand(kind: Kind, options: TokenStream, function: &ItemFn) -> Tok
         // An error in place of the type silences every use of the value.
         Err(error) => {
             let message = error.to_string();
-            (quote_spanned!(error.span()=> ::core::compile_error! { #message }), quote!(loop {}))
+            (quote_spanned!(error.span()=> [(); ::core::compile_error!(#message)]), quote!(loop {}))
         }
     };
     let path = format!("::{}", function.sig.ident);
@@ -140,7 +140,9 @@ impl<'a> Factory<'a> {
         let value = quote!(#name(#(#arguments),*) #wait #fail);
         match self.kind {
             Kind::Bus => {
-                quote_spanned!(self.value.span()=> ::core::result::Result::Ok(crate::__clove::rt::Bus::boxed(#value)))
+                {
+ let span = self.value.span().resolved_at(Span::call_site());
+ quote_spanned!(span=> let __bus = #value; ::core::result::Result::Ok(crate::__clove::rt::Bus::boxed(__bus))) }
             }
             Kind::Service | Kind::Di => quote!(::core::result::Result::Ok(#value)),
         }

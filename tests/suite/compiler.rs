@@ -43,6 +43,11 @@ fn mistakes_in_attributes() {
 #[ignore = "compiles crates: run tests/run"]
 fn mistakes_in_types() {
     assert_eq!(assert_marked_lines_fail("types", include_str!("../fixtures/types.txt")), "");
+    let forgetful = "clove_runtime::app!();\nmod bus { mod events {\n#[clove_runtime::bus]\n\
+        fn events() -> clove_runtime::MemoryBus { Default::default() } } }\n\
+        pub fn forget(ctx: &Ctx) { ctx.bus.events.publish(\"a\", &1).id(\"1\"); }";
+    let warnings = fixture("unawaited", &format!("//- src/lib.rs\n{forgetful}")).check();
+    assert_contains!(warnings, "src/lib.rs:5:", "warning: unused `Publish` that must be used");
 }
 
 #[test]

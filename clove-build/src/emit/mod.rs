@@ -54,7 +54,7 @@ pub(crate) fn placeholder(syntax_error: &str) -> String {
     let message =
         format!("Clove cannot generate `Ctx` until this syntax error is fixed: {syntax_error}");
     let code = quote! {
-        pub type Ctx = compile_error!(#message);
+        pub type Ctx = [(); compile_error!(#message)];
         pub type Buses = Ctx;
         pub type Overrides = Ctx;
         pub fn app() -> Ctx { loop {} }

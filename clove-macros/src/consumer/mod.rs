@@ -153,7 +153,7 @@ impl<'a> Handler<'a> {
         };
         let mut value = quote_spanned!(here(payload)=> <#decoded as __rt::Payload>::decode(__format, __message.body())?);
         if let Channel::Typed(path) = &options.channel {
-            value = quote_spanned!(here(path)=> __rt::consumed_as(#path, #value));
+            value = quote_spanned!(here(path)=> __rt::consumed_as::<#decoded>(#path, #value));
         }
         match &options.validate {
             None => quote!(let __payload = #value;),

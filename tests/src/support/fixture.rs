@@ -45,6 +45,8 @@ impl Fixture {
             .args(arguments.split(' '))
             .current_dir(&self.directory)
             .env("CARGO_TARGET_DIR", self.scratch.join("target"));
+        // Cargo gives this process what its own build script set.
+        cargo.env_remove("CLOVE_GENERATED").env_remove("CLOVE_BUSES");
         cargo.env("CARGO_TERM_COLOR", "never").env_remove("RUSTFLAGS").output().unwrap()
     }
 
