@@ -140,9 +140,8 @@ impl<'a> Factory<'a> {
         let value = quote!(#name(#(#arguments),*) #wait #fail);
         match self.kind {
             Kind::Bus => {
-                {
- let span = self.value.span().resolved_at(Span::call_site());
- quote_spanned!(span=> let __bus = #value; ::core::result::Result::Ok(crate::__clove::rt::Bus::boxed(__bus))) }
+                let span = self.value.span().resolved_at(Span::call_site());
+                quote_spanned!(span=> let __bus = #value; ::core::result::Result::Ok(crate::__clove::rt::Bus::boxed(__bus)))
             }
             Kind::Service | Kind::Di => quote!(::core::result::Result::Ok(#value)),
         }

@@ -95,6 +95,8 @@ pub(crate) struct Consumer {
     pub(crate) handler: Box<dyn Handler>,
     /// Where the teardown of an abandoned delivery runs. `None` if deliveries need no scope.
     pub(crate) teardowns: Option<TaskTracker>,
+    /// Held while a suspect runs, so that two in one application cannot blame each other.
+    pub(crate) isolation: Arc<tokio::sync::Mutex<()>>,
     pub(crate) status: Arc<Status>,
     pub(crate) log_limit: LogLimit,
 }

@@ -13,7 +13,7 @@ use crate::message::is_reserved;
 use crate::{BoxBus, ChannelFor, text};
 
 /// The most bytes in a message's channel, id, key and headers together.
-const MAX_METADATA: usize = 64 * 1024;
+const MAX_METADATA: usize = 32 * 1024;
 
 /// The publishing side of one bus. Cheap to clone.
 #[derive(Clone)]

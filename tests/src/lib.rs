@@ -15,5 +15,6 @@ pub mod consumers {
 mod job;
 pub mod support;
 
+pub use clove_test_support::assert_contains;
 pub use job::Job;
 pub use services::journal::{Journal, Run};

@@ -43,7 +43,7 @@ async fn a_killed_workers_messages_are_all_handled(broker: Broker) {
     let workers = Workers::new(WORKER, Tuning::default(), &["jobs/parallel"]);
     let (mut doomed, app) = (
         workers.start(&broker.url()).await,
-        producer(broker.bus().await, &["jobs/parallel"]).await,
+        producer(connect(&broker).await, &["jobs/parallel"]).await,
     );
     doomed.freeze(true);
     publish(
@@ -63,7 +63,7 @@ async fn a_killed_workers_messages_are_all_handled(broker: Broker) {
 }
 
 async fn a_message_that_kills_its_process_takes_no_neighbour(broker: Broker) {
-    let app = producer(broker.bus().await, &["jobs/parallel"]).await;
+    let app = producer(connect(&broker).await, &["jobs/parallel"]).await;
     for max_deliveries in [1, 2, 4] {
         let workers = Workers::new(
             WORKER,
@@ -112,7 +112,7 @@ async fn sigterm_finishes_what_runs_and_repeats_nothing(broker: Broker) {
     );
     let (mut first, app) = (
         workers.start(&broker.url()).await,
-        producer(broker.bus().await, &["jobs/parallel"]).await,
+        producer(connect(&broker).await, &["jobs/parallel"]).await,
     );
     first.freeze(true);
     publish(&app, "work", (0..600).map(|n| Job::new(n).sleeping(2))).await;
@@ -129,7 +129,7 @@ async fn sigterm_finishes_what_runs_and_repeats_nothing(broker: Broker) {
 }
 
 async fn a_broker_restart_loses_nothing(mut broker: Broker) {
-    let app = start(broker.bus().await, &["jobs/parallel"]).await;
+    let app = start(connect(&broker).await, &["jobs/parallel"]).await;
     let journal = &app.ctx().journal;
     journal.pause(true);
     publish(&app, "work", (0..50).map(|n| Job::new(n).failing(n % 2))).await;
@@ -146,10 +146,13 @@ async fn a_broker_restart_loses_nothing(mut broker: Broker) {
     wait_until_settled(&app).await;
 }
 
-async fn a_frozen_broker_shows_in_health_and_hangs_nothing(broker: Broker) {
-    let app = start(broker.bus().await, &["jobs/parallel"]).await;
-    let other =
-        build(broker.bus().await, &["jobs/email"]).drain_timeout(ms(500)).start().await.unwrap();
+async fn a_frozen_broker_shows_in_health_and_hangs_nothing(mut broker: Broker) {
+    let app = start(connect(&broker).await, &["jobs/parallel"]).await;
+    let other = build(connect(&broker).await, &["jobs/email"])
+        .drain_timeout(ms(500))
+        .start()
+        .await
+        .unwrap();
     publish(&app, "work", [Job::new(0)]).await;
     app.ctx().journal.wait_for_success(0).await;
 
@@ -171,8 +174,10 @@ async fn a_frozen_broker_shows_in_health_and_hangs_nothing(broker: Broker) {
 
 /// Breaks the link while handlers run, so that acks, retries and dead letters all meet the fault.
 async fn survive(broker: Broker, fault: Link) {
-    let (proxy, outside) =
-        (Proxy::to(broker.port()).await, producer(broker.bus().await, &["jobs/parallel"]).await);
+    let (proxy, outside) = (
+        Proxy::to(broker.port()).await,
+        producer(connect(&broker).await, &["jobs/parallel"]).await,
+    );
     let app = start(
         Tuning::default().connect(&broker.url_via(proxy.port)).await.unwrap(),
         &["jobs/parallel"],
@@ -216,18 +221,18 @@ async fn lost_replies_lose_nothing(broker: Broker) {
 }
 
 async fn a_delayed_retry_outlives_its_process(broker: Broker) {
-    let first = start(broker.bus().await, &["jobs/delayed"]).await;
+    let first = start(connect(&broker).await, &["jobs/delayed"]).await;
     publish(&first, "work", [Job::new(1).failing(3)]).await;
     let failed_at = first.ctx().journal.wait_for_runs(3).await[2].at;
     first.shutdown().await;
 
-    let second = start(broker.bus().await, &["jobs/delayed"]).await;
+    let second = start(connect(&broker).await, &["jobs/delayed"]).await;
     let run = second.ctx().journal.wait_for_runs(1).await.remove(0);
     assert!(run.message.attempt() == 4 && run.at - failed_at >= ms(600));
 }
 
 async fn retries_are_never_early_and_a_burst_drains(broker: Broker) {
-    let app = start(broker.bus().await, &["jobs/delayed"]).await;
+    let app = start(connect(&broker).await, &["jobs/delayed"]).await;
     let ctx = app.ctx();
     futures_util::future::try_join_all(
         (0..500).map(|n| ctx.bus.events.publish("work", &Job::new(n).failing(1)).into_future()),
@@ -242,7 +247,7 @@ async fn retries_are_never_early_and_a_burst_drains(broker: Broker) {
 }
 
 async fn one_ceiling_covers_new_and_retried_messages(broker: Broker) {
-    let app = start(broker.bus().await, &["jobs/parallel"]).await;
+    let app = start(connect(&broker).await, &["jobs/parallel"]).await;
     let journal = &app.ctx().journal;
     journal.pause(true);
     publish(&app, "work", (0..300).map(|n| Job::new(n).sleeping(20).failing(u32::from(n < 20))))
@@ -292,15 +297,18 @@ async fn a_lone_consumer_keeps_order_through_hand_backs(broker: Broker) {
 
 async fn an_abandoned_delivery_comes_back_with_no_attempt_spent(broker: Broker) {
     let logs = Logs::capture();
-    let first =
-        build(broker.bus().await, &["jobs/email"]).drain_timeout(ms(100)).start().await.unwrap();
+    let first = build(connect(&broker).await, &["jobs/email"])
+        .drain_timeout(ms(100))
+        .start()
+        .await
+        .unwrap();
     first.ctx().journal.pause(true);
     publish(&first, "orders.created", [Job::new(1)]).await;
     first.ctx().journal.wait_for_runs(1).await;
     first.shutdown().await;
     assert_contains!(logs.text(), "abandoned a delivery");
 
-    let second = start(broker.bus().await, &["jobs/email"]).await;
+    let second = start(connect(&broker).await, &["jobs/email"]).await;
     assert_eq!(second.ctx().journal.wait_for_runs(1).await[0].message.attempt(), 1);
 }
 
@@ -321,11 +329,15 @@ async fn an_unreachable_broker_fails_the_boot_and_names_the_file(broker: Broker)
 }
 
 async fn a_short_soak(broker: Broker) {
-    let kind = clap::ValueEnum::to_possible_value(&broker.kind()).unwrap();
+    let kind = match broker {
+        Broker::Redis(_) => "redis",
+        Broker::Rabbit(_) => "rabbit",
+        Broker::Nats(_) => "nats",
+    };
     drop(broker);
     let mut soak = tokio::process::Command::new(env!("CARGO_BIN_EXE_soak"));
     let output = soak
-        .args(["--broker", kind.get_name(), "--messages", "6000", "--faults", "6"])
+        .args(["--broker", kind, "--messages", "6000", "--faults", "6"])
         .output()
         .await
         .unwrap();

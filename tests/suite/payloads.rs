@@ -169,7 +169,7 @@ async fn publish_refuses_what_no_consumer_could_take() {
         (events.publish("", &1).await, "name is empty"),
         (events.publish("a", &1).header("x-clove-attempt", "9").await, "reserved"),
         (events.publish("a", &1).header("X-CLOVE-x", "9").await, "reserved"),
-        (events.publish("a", &1).key("k".repeat(70_000)).await, "over the limit of 65536"),
+        (events.publish("a", &1).key("k".repeat(70_000)).await, "over the limit of 32768"),
     ];
     for (result, cause) in refusals {
         let error = result.unwrap_err();

@@ -7,8 +7,11 @@
 #[cfg(feature = "dead-letters")]
 mod admin;
 mod boxed;
+pub mod carried;
+mod crash_cap;
 mod log_limit;
 mod outgoing;
+mod redial;
 mod source;
 mod topic;
 
@@ -19,6 +22,8 @@ use std::time::Duration;
 pub use admin::{Counts, Decide, Fate};
 pub use boxed::BoxBus;
 pub use bytes::Bytes;
+pub use crash_cap::CrashCap;
+pub use redial::{Redial, within};
 pub use log_limit::LogLimit;
 pub use outgoing::Outgoing;
 use serde_json::Value;

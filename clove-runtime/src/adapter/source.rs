@@ -78,9 +78,21 @@ pub trait Source: Send + Sync + Sized + 'static {
         None
     }
 
-    /// Called once, after the last `read` is dropped, to hand back what was on its way to the inbox.
-    fn stop(&self, _inbox: &Inbox<Self::Receipt>) -> impl Future<Output = Result<()>> + Send {
+    /// Called after Clove drops a `read`: before a hand-back, before suspects run, and at a shutdown. It
+    /// stops the broker from sending more, and pushes or hands back what was on its way.
+    fn pause(&self, _inbox: &Inbox<Self::Receipt>) -> impl Future<Output = Result<()>> + Send {
         async { Ok(()) }
+    }
+
+    /// Moves a message given to [`Inbox::set_aside`] to where `read_suspect` finds it.
+    fn set_aside(&self, delivery: &Delivery<Self::Receipt>) -> impl Future<Output = Result<()>> + Send {
+        self.release(std::slice::from_ref(&delivery.receipt))
+    }
+
+    /// Pushes one [suspect](super::CrashCap), or returns `false`. Called after [`Inbox::found_suspect`],
+    /// while the source is paused and nothing else runs.
+    fn read_suspect(&self, _inbox: &Inbox<Self::Receipt>) -> impl Future<Output = Result<bool>> + Send {
+        async { Ok(false) }
     }
 
     /// Called once, after the drain. It must not ack anything.

@@ -50,6 +50,7 @@ pub struct Boot {
     pub(super) buses: Vec<Connected>,
     pub(super) problems: Vec<Problem>,
     pub(super) teardowns: TaskTracker,
+    pub(super) isolation: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Boot {

@@ -126,6 +126,7 @@ fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<
         timeout: registration.timeout,
         handler: Box::new(handler),
         teardowns: C::HAS_REQUEST_VALUES.then(|| boot.teardowns.clone()),
+        isolation: Arc::clone(&boot.isolation),
         status: Status::new(connected.name, planned.name, &subscription),
         log_limit: LogLimit::default(),
     };

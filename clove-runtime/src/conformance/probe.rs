@@ -89,6 +89,7 @@ impl<'a> Bench<'a> {
             timeout: None,
             handler: Box::new(Recorder { seen: seen.clone(), handle }),
             teardowns: None,
+            isolation: Arc::default(),
             status: Status::new("conformance", "conformance", &subscription),
             log_limit: LogLimit::default(),
         };

@@ -18,6 +18,7 @@ pub struct Inbox<R> {
     pub(super) has_work: Notify,
     pub(super) has_acks: Notify,
     pub(super) has_copies: Notify,
+    pub(super) has_suspect: Notify,
     has_room: Notify,
     /// The ledger went from empty to not, or back.
     pub(super) turned: Notify,
@@ -52,8 +53,25 @@ impl<R: Clone> Inbox<R> {
     pub fn reject(&self, delivery: Delivery<R>, reason: &str, failures: u32) {
         let outcome = Outcome::Reject { reason: text::bounded(reason), failures };
         self.consumer.log(&delivery.message, &outcome, None);
-        self.update(|ledger| ledger.add_copy(delivery, outcome));
+        self.update(|ledger| ledger.add_copy(delivery, Some(outcome)));
         self.has_copies.notify_one();
+    }
+
+    /// Has [`Source::set_aside`](crate::adapter::Source::set_aside) move a suspect out of the way, and
+    /// then has it run alone.
+    pub fn set_aside(&self, delivery: Delivery<R>) {
+        self.update(|ledger| ledger.add_copy(delivery, None));
+        self.has_copies.notify_one();
+    }
+
+    /// Asks Clove to pause the source and call [`Source::read_suspect`](crate::adapter::Source::read_suspect).
+    pub fn found_suspect(&self) {
+        self.has_suspect.notify_one();
+    }
+
+    /// The most messages that should be unsettled at once, for a broker that pushes up to a limit.
+    pub fn window(&self) -> usize {
+        self.ledger.lock().window()
     }
 
     /// Every message that was pushed and is not yet settled.
@@ -97,6 +115,7 @@ impl<R: Clone> Inbox<R> {
             has_work: Notify::new(),
             has_acks: Notify::new(),
             has_copies: Notify::new(),
+            has_suspect: Notify::new(),
             has_room: Notify::new(),
             turned: Notify::new(),
         }

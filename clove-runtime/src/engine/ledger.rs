@@ -4,7 +4,6 @@
 //! confirmed its verdict.
 
 use std::collections::{HashMap, VecDeque};
-use std::time::Duration;
 
 use smol_str::SmolStr;
 use tokio::time::Instant;
@@ -33,7 +32,8 @@ pub(super) struct Slot<R> {
 pub(super) struct Copy<R> {
     pub(super) ticket: u64,
     pub(super) delivery: Delivery<R>,
-    pub(super) outcome: Outcome,
+    /// `None` sets a suspect aside.
+    pub(super) outcome: Option<Outcome>,
 }
 
 pub(super) struct Ledger<R> {
@@ -48,6 +48,9 @@ pub(super) struct Ledger<R> {
     copy_bytes: usize,
     /// On their way back to the broker, unstarted.
     pub(super) releases: Vec<R>,
+    pub(super) handing_back: bool,
+    /// Writes that the broker has refused and not yet accepted.
+    pub(super) refusals: usize,
     /// Every message ever taken in, which lets a drain see that nothing moved.
     pub(super) received: u64,
     next_ticket: u64,
@@ -68,6 +71,8 @@ impl<R: Clone> Ledger<R> {
             copies: HashMap::new(),
             copy_bytes: 0,
             releases: Vec::new(),
+            handing_back: false,
+            refusals: 0,
             received: 0,
             next_ticket: 0,
             pace: Pace::default(),
@@ -88,6 +93,9 @@ impl<R: Clone> Ledger<R> {
         }
         self.waiting_bytes += bytes;
         self.received += count as u64;
+        if self.handing_back {
+            self.hand_back_waiting();
+        }
         count
     }
 
@@ -112,11 +120,11 @@ impl<R: Clone> Ledger<R> {
         self.pace.handled(now - since);
         match copy {
             None => self.acks.push(receipt),
-            Some((delivery, outcome)) => self.add_copy(delivery, outcome),
+            Some((delivery, outcome)) => self.add_copy(delivery, Some(outcome)),
         }
     }
 
-    pub(super) fn add_copy(&mut self, delivery: Delivery<R>, outcome: Outcome) {
+    pub(super) fn add_copy(&mut self, delivery: Delivery<R>, outcome: Option<Outcome>) {
         self.next_ticket += 1;
         self.copies.insert(self.next_ticket, delivery.receipt.clone());
         self.copy_bytes += delivery.message.size();
@@ -128,13 +136,17 @@ impl<R: Clone> Ledger<R> {
         self.copy_bytes -= copy.delivery.message.size();
     }
 
-    /// Marks everything that waits to be handed back, if the oldest has waited `patience`.
-    pub(super) fn give_up_waiting(&mut self, patience: Duration) {
-        if self.waiting.front().is_some_and(|oldest| oldest.since.elapsed() >= patience) {
-            self.releases.extend(self.waiting.drain(..).map(|it| it.delivery.receipt));
-            self.waiting_bytes = 0;
-            self.pace.reset();
-        }
+    /// Marks everything that waits, and everything that still arrives, to be handed back.
+    pub(super) fn hand_back_waiting(&mut self) {
+        self.handing_back = true;
+        self.releases.extend(self.waiting.iter().map(|it| it.delivery.receipt.clone()));
+        self.drop_waiting();
+        self.pace.reset();
+    }
+
+    pub(super) fn drop_waiting(&mut self) {
+        self.waiting.clear();
+        self.waiting_bytes = 0;
     }
 
     /// How many more messages to fetch when `requested` are on their way. Zero until that is enough
@@ -149,8 +161,17 @@ impl<R: Clone> Ledger<R> {
         if room >= ahead / 4 { room } else { 0 }
     }
 
+    /// The most messages to hold at once, at the present pace.
+    pub(super) fn window(&self) -> usize {
+        self.slots.len() + self.pace.ahead(self.slots.len())
+    }
+
     pub(super) fn unsettled(&self) -> usize {
         self.acks.len() + self.copies.len()
+    }
+
+    pub(super) fn is_stalled_by_refusals(&self) -> bool {
+        self.refusals > 0 && (self.is_backed_up() || !self.releases.is_empty())
     }
 
     pub(super) fn is_backed_up(&self) -> bool {

@@ -2,6 +2,7 @@
 
 mod group;
 mod inbox;
+mod intake;
 mod ledger;
 mod pace;
 mod settle;
@@ -9,24 +10,20 @@ mod upkeep;
 mod worker;
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use futures_util::future::BoxFuture;
 pub(crate) use group::Group;
 pub use inbox::Inbox;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 use tokio_util::sync::CancellationToken;
 pub use worker::in_handler;
 
-use crate::adapter::{Backoff, Source};
+use crate::adapter::Source;
 use crate::consumer::Consumer;
 use crate::error::catching;
 use crate::{Health, State};
-
-/// A read that lasted this long had a working connection, so the backoff starts again.
-const STABLE_READ: Duration = Duration::from_secs(5);
 
 /// A started subscription, whatever its adapter. Dropping it stops its tasks, as a crash would.
 pub(crate) trait Running: Send + Sync {
@@ -64,32 +61,14 @@ pub(crate) fn start<S: Source>(source: S, consumer: Arc<Consumer>) -> Box<dyn Ru
     Box::new(Engine { source, inbox, stop, stopped, workers: Mutex::new(workers), _pump: pump })
 }
 
-/// Everything that moves messages to or from the broker. As one task, a source never reads and
-/// releases at the same instant, so it can keep its order.
-async fn exchange<S: Source>(
-    source: Arc<S>,
-    inbox: Arc<Inbox<S::Receipt>>,
-    stop: CancellationToken,
-    stopped: CancellationToken,
-) {
+/// Everything that moves messages to or from the broker.
+async fn exchange<S: Source>(source: Arc<S>, inbox: Arc<Inbox<S::Receipt>>, stop: CancellationToken, stopped: CancellationToken) {
     let (source, inbox) = (&*source, &*inbox);
     let intake = async {
-        tokio::select! {
-            biased;
-            () = stop.cancelled() => {}
-            () = read_for_ever(source, inbox) => {}
-        }
-        if let Err(error) = catching(source.stop(inbox)).await {
-            inbox.consumer.status.warn(&format!("the subscription did not stop cleanly: {error}"));
-        }
+        intake::run(source, inbox, &stop).await;
         stopped.cancel();
     };
-    tokio::join!(
-        intake,
-        settle::acks(source, inbox),
-        settle::copies(source, inbox),
-        upkeep::hand_back(source, inbox, &stop)
-    );
+    tokio::join!(intake, settle::acks(source, inbox), settle::copies(source, inbox));
 }
 
 async fn keep_watch<S: Source>(source: Arc<S>, inbox: Arc<Inbox<S::Receipt>>) {
@@ -97,23 +76,6 @@ async fn keep_watch<S: Source>(source: Arc<S>, inbox: Arc<Inbox<S::Receipt>>) {
         upkeep::renew_leases(&*source, &inbox),
         upkeep::report_long_deliveries(&*source, &inbox)
     );
-}
-
-async fn read_for_ever<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
-    let mut failures = 0_u32;
-    loop {
-        let began = Instant::now();
-        let cause = match catching(source.read(inbox)).await {
-            Ok(()) => "the broker ended the subscription".to_owned(),
-            Err(error) => error.to_string(),
-        };
-        failures = if began.elapsed() > STABLE_READ { 1 } else { failures.saturating_add(1) };
-        inbox.consumer.status.set(State::Reconnecting, Some(&cause));
-        inbox.consumer.status.warn(&format!("reconnecting: {cause}"));
-        // The read may have been too large to arrive in time.
-        inbox.ledger.lock().pace.reset();
-        sleep(Backoff::RECONNECT.delay(failures)).await;
-    }
 }
 
 impl<S: Source> Engine<S> {
@@ -137,10 +99,7 @@ impl<S: Source> Engine<S> {
                 "shut down with {count} message(s) not handled"
             );
         }
-        ledger.give_up_waiting(Duration::ZERO);
-        if self.source.lease().is_none() {
-            ledger.releases.clear();
-        }
+        ledger.drop_waiting();
     }
 }
 
@@ -150,10 +109,7 @@ impl<S: Source> Running for Engine<S> {
         let _long =
             upkeep::long_delivery(&*self.source, &self.inbox).map(|text| status.show(&text));
         let mut row = status.row();
-        if row.state == State::Consuming
-            && row.detail.is_some()
-            && self.inbox.ledger.lock().is_backed_up()
-        {
+        if row.state == State::Consuming && self.inbox.ledger.lock().is_stalled_by_refusals() {
             row.state = State::Reconnecting;
         }
         row
@@ -164,6 +120,9 @@ impl<S: Source> Running for Engine<S> {
     }
 
     fn stop_intake(&self) {
+        if self.source.lease().is_some() {
+            self.inbox.update(|ledger| ledger.hand_back_waiting());
+        }
         if !self.is_in_process() {
             self.stop.cancel();
             self.inbox.consumer.status.set(State::Stopped, Some("shutting down"));

@@ -47,14 +47,18 @@ pub(super) async fn copies<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
 
 async fn write<S: Source>(source: &S, inbox: &Inbox<S::Receipt>, copy: Copy<S::Receipt>) {
     match &copy.outcome {
-        Outcome::Retry { delay, headers, .. } => {
+        Some(Outcome::Retry { delay, headers, .. }) => {
             persist(inbox, "a retry", || source.retry(&copy.delivery, *delay, headers)).await;
         }
-        Outcome::Reject { reason, failures } => {
+        Some(Outcome::Reject { reason, failures }) => {
             persist(inbox, "a dead letter", || source.reject(&copy.delivery, reason, *failures))
                 .await;
         }
-        Outcome::Ack => {}
+        Some(Outcome::Ack) => {}
+        None => {
+            persist(inbox, "a redelivered message", || source.set_aside(&copy.delivery)).await;
+            inbox.found_suspect();
+        }
     }
     inbox.update(|ledger| ledger.copy_written(&copy));
 }
@@ -66,10 +70,14 @@ where
 {
     let (mut failures, mut _shown) = (0_u32, None);
     while let Err(error) = catching(async { write().await }).await {
+        inbox.ledger.lock().refusals += usize::from(failures == 0);
         failures = failures.saturating_add(1);
         _shown = Some(
             inbox.report(&format!("{what} could not be written, and will be tried again: {error}")),
         );
         tokio::time::sleep(Backoff::RECONNECT.delay(failures)).await;
+    }
+    if failures > 0 {
+        inbox.ledger.lock().refusals -= 1;
     }
 }

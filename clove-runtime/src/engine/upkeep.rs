@@ -3,14 +3,11 @@
 use std::time::Duration;
 
 use tokio::time::sleep;
-use tokio_util::sync::CancellationToken;
 
-use super::{Inbox, settle};
+use super::Inbox;
 use crate::adapter::Source;
 use crate::error::catching;
 
-/// How long a message may wait for a handler here before another replica gets the chance.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// A delivery is reported once it has run for this long, or for a whole lease if that is shorter.
 const LONG_RUNNING: Duration = Duration::from_secs(30);
 
@@ -30,36 +27,7 @@ pub(super) async fn renew_leases<S: Source>(source: &S, inbox: &Inbox<S::Receipt
             if _shown.is_none() {
                 break;
             }
-            sleep((lease / 10).min(PATIENCE)).await;
-        }
-    }
-}
-
-/// Hands back what has waited too long, and everything that waits once intake stops.
-pub(super) async fn hand_back<S: Source>(
-    source: &S,
-    inbox: &Inbox<S::Receipt>,
-    stop: &CancellationToken,
-) {
-    if source.lease().is_none() {
-        return;
-    }
-    loop {
-        let tick = async {
-            inbox.busy().await;
-            sleep(PATIENCE / 4).await;
-        };
-        let stopping = stop.run_until_cancelled(tick).await.is_none();
-        let receipts = inbox.update(|ledger| {
-            ledger.give_up_waiting(if stopping { Duration::ZERO } else { PATIENCE });
-            ledger.releases.clone()
-        });
-        if !receipts.is_empty() {
-            settle::persist(inbox, "a hand-back", || source.release(&receipts)).await;
-            inbox.update(|ledger| drop(ledger.releases.drain(..receipts.len())));
-        }
-        if stopping {
-            return;
+            sleep((lease / 10).min(Duration::from_secs(1))).await;
         }
     }
 }

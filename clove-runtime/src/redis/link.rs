@@ -5,18 +5,15 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use parking_lot::Mutex;
 use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, Value, cmd};
-use tokio::time::{Instant, sleep, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::fault::Fault;
 use super::server::{Client, Connection, Target};
 use crate::Result;
-use crate::adapter::Backoff;
+use crate::adapter::{Backoff, Redial, within};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
-/// A failed attempt to connect also answers whoever asks this soon after it.
-const REMEMBER_FAILURE: Duration = Duration::from_millis(20);
 
 /// A Lua script.
 pub(super) struct Script {
@@ -42,9 +39,7 @@ impl Script {
 pub(super) struct Link {
     pub(super) target: Target,
     pub(super) timeout: Duration,
-    current: Mutex<Option<Arc<Connection>>>,
-    /// Held while connecting. It has the last failure.
-    connecting: tokio::sync::Mutex<Option<(Instant, Fault)>>,
+    shared: Redial<Connection>,
 }
 
 impl Link {
@@ -55,14 +50,12 @@ impl Link {
         by_key: bool,
     ) -> Result<Self> {
         let place = target.describe();
-        let surveyed = timeout(limit, target.survey(limit)).await;
-        let surveyed =
-            surveyed.unwrap_or_else(|_| Err(format!("no answer within {limit:?}").into()));
+        let surveyed = within(limit, target.survey(limit)).await;
         if surveyed.map_err(|error| format!("cannot use {place}: {error}"))? && by_key {
             target = target.into_cluster()?;
         }
         let link =
-            Self { target, timeout: limit, current: Mutex::default(), connecting: None.into() };
+            Self { target, timeout: limit, shared: Redial::default() };
         link.shared(Instant::now() + limit).await?;
         Ok(link)
     }
@@ -73,13 +66,8 @@ impl Link {
 
     /// A connection of the caller's own, for commands that block for up to `block`.
     pub(super) async fn dedicated(&self, block: Duration) -> Result<Connection, Fault> {
-        let connected = timeout(self.timeout, self.target.connect(block + self.timeout)).await;
-        let cause = match connected {
-            Ok(Ok(connection)) => return Ok(connection),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("no answer within {:?}", self.timeout),
-        };
-        Err(Fault::Unreachable(format!("cannot reach {}: {cause}", self.target.describe())))
+        let connected = within(self.timeout, self.target.connect(block + self.timeout)).await;
+        connected.map_err(|cause| Fault::Unreachable(format!("cannot reach {}: {cause}", self.target.describe())))
     }
 
     pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {
@@ -147,7 +135,7 @@ impl Link {
 
     /// Makes the next command connect afresh.
     pub(super) fn disconnect(&self) {
-        *self.current.lock() = None;
+        self.shared.forget_if(|_| true);
     }
 
     async fn exchange<T, F>(
@@ -188,30 +176,17 @@ impl Link {
     }
 
     fn forget(&self, failed: &Arc<Connection>) {
-        self.current.lock().take_if(|current| Arc::ptr_eq(current, failed));
+        self.shared.forget_if(|current| std::ptr::eq(current, &**failed));
     }
 
     async fn shared(&self, deadline: Instant) -> Result<Arc<Connection>, Fault> {
-        if let Some(connection) = self.current.lock().clone() {
+        if let Some(connection) = self.shared.current() {
             return Ok(connection);
         }
-        let connected = timeout_at(deadline, Box::pin(self.reconnect())).await;
-        connected.unwrap_or_else(|_| Err(Fault::Unreachable(self.silence().to_string())))
-    }
-
-    async fn reconnect(&self) -> Result<Arc<Connection>, Fault> {
-        let mut last_failure = self.connecting.lock().await;
-        if let Some(connection) = self.current.lock().clone() {
-            return Ok(connection);
+        let dial = || async { Ok(self.dedicated(Duration::ZERO).await?) };
+        match timeout_at(deadline, Box::pin(self.shared.get(dial))).await {
+            Ok(connected) => connected.map_err(|error| Fault::Unreachable(error.to_string())),
+            Err(_) => Err(Fault::Unreachable(self.silence().to_string())),
         }
-        if let Some((_, fault)) =
-            last_failure.as_ref().filter(|(at, _)| at.elapsed() < REMEMBER_FAILURE)
-        {
-            return Err(fault.clone());
-        }
-        let connected = self.dedicated(Duration::ZERO).await.map(Arc::new);
-        *last_failure = connected.as_ref().err().map(|fault| (Instant::now(), fault.clone()));
-        *self.current.lock() = connected.as_ref().ok().cloned();
-        connected
     }
 }

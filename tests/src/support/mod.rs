@@ -1,41 +1,17 @@
 //! What the tests share.
 
-mod broker;
-mod certificates;
-mod fixture;
-mod logs;
-mod process;
-mod proxy;
-mod redis_server;
 mod tuning;
 mod worker;
 
-use std::time::Duration;
-
-pub use broker::{Broker, Kind};
-pub use certificates::Certificates;
-use clove_runtime::{App, Bus, DeadLetter, State};
-pub use fixture::{Fixture, repository};
-pub use logs::Logs;
-pub use process::{Process, free_port};
-pub use proxy::{Link, Proxy};
-pub use redis_server::{Entry, Redis};
+use clove_runtime::{App, BoxBus, Bus, DeadLetter, State};
+pub use clove_test_support::*;
 pub use tuning::Tuning;
 pub use worker::{Event, Workers};
 
 use crate::{Ctx, Job};
 
-pub const fn ms(milliseconds: u64) -> Duration {
-    Duration::from_millis(milliseconds)
-}
-
-/// Waits for a condition. The limit is only there to turn a hang into a failure.
-pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let deadline = tokio::time::Instant::now() + Duration::from_secs(90);
-    while !condition().await {
-        assert!(tokio::time::Instant::now() < deadline, "gave up waiting for {what}");
-        tokio::time::sleep(ms(5)).await;
-    }
+pub async fn connect(broker: &Broker) -> BoxBus {
+    Tuning::default().connect(&broker.url()).await.unwrap()
 }
 
 /// The application on `bus`, with these of its consumers.
@@ -96,15 +72,6 @@ pub async fn wait_for_dead(app: &App<Ctx>, count: u64) -> Vec<DeadLetter> {
 pub fn sorted(mut numbers: Vec<u32>) -> Vec<u32> {
     numbers.sort_unstable();
     numbers
-}
-
-/// Fails unless `text` has every one of the parts.
-#[macro_export]
-macro_rules! assert_contains {
-    ($text:expr, $($part:expr),+ $(,)?) => {{
-        let text = $text.to_string();
-        $(assert!(text.contains($part), "{:?} is not in:\n{text}", $part);)+
-    }};
 }
 
 /// Defines an ignored test on each broker for each `async fn name(broker: Broker)` in this module.

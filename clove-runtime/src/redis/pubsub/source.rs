@@ -11,7 +11,7 @@ use redis::aio::{PubSub, PubSubSink, PubSubStream};
 use tokio::time::{sleep, timeout};
 
 use super::{Options, envelope, glob};
-use crate::adapter::{Delivery, Inbox, Source, Subscription};
+use crate::adapter::{Delivery, Inbox, Source, Subscription, within};
 use crate::redis::link::Link;
 use crate::{Headers, Message, Result};
 
@@ -60,12 +60,8 @@ impl PubSubSource {
             }
             redis::RedisResult::Ok(connection)
         };
-        let cause = match timeout(self.link.timeout, subscribing).await {
-            Ok(Ok(connection)) => return Ok(connection),
-            Ok(Err(error)) => error.to_string(),
-            Err(_) => format!("no answer within {:?}", self.link.timeout),
-        };
-        Err(format!("cannot subscribe on {}: {cause}", self.link.target.describe()).into())
+        let subscribed = within(self.link.timeout, subscribing).await;
+        Ok(subscribed.map_err(|cause| format!("cannot subscribe on {}: {cause}", self.link.target.describe()))?)
     }
 
     async fn receive(&self, messages: PubSubStream, inbox: &Inbox<()>) -> Result<()> {

@@ -47,8 +47,6 @@ struct Shared {
     link: Arc<Link>,
     options: Options,
     trimmer: Option<Trimmer>,
-    /// Held while a message that may have killed a process runs, so that no two run together.
-    isolation: tokio::sync::Mutex<()>,
 }
 
 impl RedisStreams {
@@ -68,7 +66,7 @@ impl RedisStreams {
             .max_len
             .map(|max_len| Trimmer::new(Arc::clone(&link), max_len, options.scan_interval()));
         let gather = Gather::new(Arc::clone(&link));
-        Self { shared: Arc::new(Shared { link, options, trimmer, isolation: ().into() }), gather }
+        Self { shared: Arc::new(Shared { link, options, trimmer }), gather }
     }
 }
 

@@ -12,7 +12,7 @@ use super::entry::Receipt;
 use super::keys::Lane;
 use super::source::StreamSource;
 use crate::Result;
-use crate::adapter::{Delivery, Inbox, Source};
+use crate::adapter::{Delivery, Inbox};
 use crate::redis::fault::Fault;
 use crate::redis::server::Connection;
 
@@ -31,10 +31,15 @@ impl StreamSource {
         if !self.recovery.read_was_refused.load(Ordering::Relaxed) {
             inbox.connected();
         }
+        let reading = async {
+            // Older entries go first, which keeps a lone consumer in order.
+            self.look_for_lost_reads(inbox).await?;
+            self.claim_all(inbox).await?;
+            tokio::try_join!(self.read_new(connection, inbox), self.keep_claiming(inbox)).map(drop)
+        };
         let failure = tokio::select! {
             biased;
-            failure = self.read_new(connection, inbox) => failure,
-            failure = self.reclaim(inbox) => failure,
+            failure = reading => failure,
             failure = self.promote_retries(inbox) => failure,
             failure = self.watch_pending(inbox) => failure,
         };
@@ -47,6 +52,13 @@ impl StreamSource {
         failure
     }
 
+    async fn keep_claiming(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        loop {
+            self.recovery.wanted.notified().await;
+            self.claim_all(inbox).await?;
+        }
+    }
+
     /// A read is never cancelled while the connection lives: Redis would deliver to nobody.
     async fn read_new(&self, connection: Connection, inbox: &Inbox<Receipt>) -> Result<()> {
         let (mut reads, mut requested, mut has_backlog) = (FuturesOrdered::new(), 0, true);
@@ -57,10 +69,6 @@ impl StreamSource {
             }
             let may_read = reads.is_empty()
                 || (has_backlog && !must_look && reads.len() < MAX_READS_IN_FLIGHT);
-            let room = async {
-                self.recovery.new_reads_allowed().await;
-                inbox.room(requested).await
-            };
             tokio::select! {
                 biased;
                 Some((count, reply)) = reads.next() => {
@@ -70,9 +78,13 @@ impl StreamSource {
                     if self.recovery.read_was_refused.swap(false, Ordering::Relaxed) {
                         inbox.connected();
                     }
-                    self.accept(deliveries, inbox).await?;
+                    // With a cap of 1, even a first delivery is a last one.
+                    match self.cap.is_suspect(1) {
+                        true => deliveries.into_iter().for_each(|delivery| inbox.set_aside(delivery)),
+                        false => self.push(deliveries, inbox),
+                    }
                 }
-                room = room, if may_read => {
+                room = inbox.room(requested), if may_read => {
                     let (count, connection, block) = (room.min(MAX_COUNT), connection.clone(), !has_backlog);
                     requested += count;
                     reads.push_back(async move { (count, self.request(connection, count, block).await) });
@@ -133,43 +145,14 @@ impl StreamSource {
         Ok(deliveries)
     }
 
-    async fn accept(
-        &self,
-        deliveries: Vec<Delivery<Receipt>>,
-        inbox: &Inbox<Receipt>,
-    ) -> Result<()> {
-        if deliveries.is_empty() {
-            return Ok(());
-        }
-        // With a cap of 1 each delivery is a last one, and those go through `reclaim` to run alone.
-        if self.recovery.holds_new_reads() || self.bus.options.max_deliveries == 1 {
-            return self.hand_back(deliveries).await;
-        }
-        self.push(deliveries, inbox);
-        Ok(())
-    }
-
-    pub(super) async fn hand_back(&self, deliveries: Vec<Delivery<Receipt>>) -> Result<()> {
-        let receipts: Vec<_> = deliveries.into_iter().map(|delivery| delivery.receipt).collect();
-        self.release(&receipts).await
-    }
-
-    pub(super) fn push(&self, mut deliveries: Vec<Delivery<Receipt>>, inbox: &Inbox<Receipt>) {
-        let max_deliveries = self.bus.options.max_deliveries;
-        let is_unfit = |it: &mut Delivery<Receipt>| {
-            it.receipt.deliveries > max_deliveries || self.layout.flaw(&it.receipt).is_some()
-        };
-        for delivery in deliveries.extract_if(.., is_unfit) {
-            let earlier = delivery.receipt.deliveries - 1;
-            match self.layout.flaw(&delivery.receipt) {
-                Some(reason) => inbox.reject(delivery, &reason, 0),
-                None => inbox.reject(
-                    delivery,
-                    &format!("Delivered {earlier} times without an acknowledgement"),
-                    earlier,
-                ),
-            }
-        }
-        inbox.push(deliveries);
+    pub(super) fn push(&self, deliveries: Vec<Delivery<Receipt>>, inbox: &Inbox<Receipt>) {
+        let mut unfit = Vec::new();
+        inbox.push(deliveries.into_iter().filter_map(|delivery| {
+            let flaw = self.layout.flaw(&delivery.receipt).map(|reason| (reason, 0));
+            let Some(verdict) = flaw.or_else(|| self.cap.exceeded(delivery.receipt.deliveries)) else { return Some(delivery) };
+            unfit.push((delivery, verdict));
+            None
+        }));
+        unfit.into_iter().for_each(|(delivery, (reason, failures))| inbox.reject(delivery, &reason, failures));
     }
 }

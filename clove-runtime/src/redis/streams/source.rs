@@ -16,7 +16,7 @@ use super::id::EntryId;
 use super::keys::{self, Keys, LANES, Lane};
 use super::reclaim::Recovery;
 use super::sweep::Alarm;
-use crate::adapter::{Delivery, Inbox, LogLimit, Source, Subscription};
+use crate::adapter::{CrashCap, Delivery, Inbox, LogLimit, Source, Subscription};
 use crate::redis::fault::Fault;
 use crate::redis::link::{Script, script};
 use crate::{Headers, Result, Retries};
@@ -33,6 +33,7 @@ pub(super) struct StreamSource {
     pub(super) keys: Keys,
     pub(super) layout: Layout,
     pub(super) position: Mutex<Position>,
+    pub(super) cap: CrashCap,
     pub(super) recovery: Recovery,
     pub(super) joined: Instant,
     pub(super) next_retry: Alarm,
@@ -50,6 +51,7 @@ impl StreamSource {
                 subscription: *subscription,
                 body_field: bus.options.body_field.clone(),
             },
+            cap: CrashCap::new(bus.options.max_deliveries),
             bus,
             position: Mutex::default(),
             recovery: Recovery::default(),
@@ -225,17 +227,20 @@ impl Source for StreamSource {
 
     async fn release(&self, receipts: &[Receipt]) -> Result<()> {
         self.position.lock().handed_back(receipts);
-        // Before, so that no newer entry starts meanwhile. After, so that these are looked for.
-        self.recovery.hold_new_reads();
         self.set_leases(receipts, true).await?;
-        self.recovery.hold_new_reads();
+        self.recovery.wanted.notify_one();
         Ok(())
     }
 
-    async fn stop(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+    async fn pause(&self, inbox: &Inbox<Receipt>) -> Result<()> {
         // Redis must see the read's connection close, or it could still hand that read an entry.
         tokio::time::sleep(Duration::from_millis(10)).await;
-        self.release_lost_reads(inbox).await
+        self.recovery.connection_lost();
+        self.look_for_lost_reads(inbox).await
+    }
+
+    async fn read_suspect(&self, inbox: &Inbox<Receipt>) -> Result<bool> {
+        Ok(self.claim(Lane::Channel, None, inbox).await? || self.claim(Lane::Retry, None, inbox).await?)
     }
 
     async fn close(&self) -> Result<()> {

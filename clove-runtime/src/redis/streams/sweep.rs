@@ -71,7 +71,7 @@ impl StreamSource {
         loop {
             sleep(options.scan_interval()).await;
             if self.scan().await? {
-                self.recovery.want_claim();
+                self.recovery.wanted.notify_one();
             }
             if tidied.elapsed() >= options.sweep_interval {
                 tidied = Instant::now();

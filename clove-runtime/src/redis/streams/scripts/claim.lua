@@ -1,5 +1,5 @@
 -- Takes over idle entries, oldest first. It stops before a suspect (an entry that may have killed a
--- process), unless told to take one alone.
+-- process). With `alone` it takes nothing else.
 -- KEYS: stream. ARGV: group, consumer, claim_idle, count, suspect_from, max_deliveries, alone,
 -- then the ids that the caller holds already.
 -- Returns {{entry, deliveries}..}, how many had been deleted, and whether a suspect is next.
@@ -12,9 +12,8 @@ local claimed, deleted, bytes = {}, 0, 0
 for _, pending in ipairs(redis.call('XPENDING', key, group, 'IDLE', ARGV[3], '-', '+', count + #ARGV - 7)) do
   local id, deliveries = pending[1], pending[4]
   if not held[id] then
-    if deliveries >= suspect_from and deliveries < max_deliveries and not alone then
-      return { claimed, deleted, 1 }
-    end
+    local is_suspect = deliveries >= suspect_from and deliveries < max_deliveries
+    if is_suspect ~= alone then return { claimed, deleted, is_suspect and 1 or 0 } end
     local entry = redis.call('XCLAIM', key, group, ARGV[2], 0, id)[1]
     if entry then
       claimed[#claimed + 1] = { entry, deliveries + 1 }

@@ -3,7 +3,7 @@ use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use rustix::process::{Pid, Signal, kill_process, kill_process_group};
+use rustix::process::{Pid, Signal, kill_process, kill_process_group, test_kill_process_group};
 
 use super::eventually;
 
@@ -51,6 +51,15 @@ impl Process {
         self.child.wait().unwrap()
     }
 
+    pub async fn wait_for_port(&mut self, port: u16) {
+        let what = format!("{:?} to listen", self.command.get_program());
+        eventually(&what, async || {
+            assert_eq!(self.exited(), None, "while waiting for {what}");
+            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
+        })
+        .await;
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
@@ -73,6 +82,11 @@ impl Process {
 
     pub fn restart(&mut self) {
         self.kill();
+        // Its own children may hold its ports for a moment more.
+        let group = Pid::from_child(&self.child);
+        (0..500)
+            .take_while(|_| test_kill_process_group(group).is_ok())
+            .for_each(|_| std::thread::sleep(super::ms(2)));
         self.child = self.command.spawn().unwrap();
     }
 

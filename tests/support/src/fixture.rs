@@ -4,7 +4,7 @@ use std::process::{Command, Output};
 
 /// The root of the repository.
 pub fn repository() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().unwrap()
+    Path::new(env!("CARGO_MANIFEST_DIR")).ancestors().nth(2).unwrap()
 }
 
 /// A crate outside the workspace, written from text in which `//- path` begins each file.

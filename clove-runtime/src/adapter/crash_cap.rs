@@ -1,0 +1,67 @@
+//! The limit on deliveries that end with no verdict, as when a message kills its process.
+
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+/// Decides, from a broker's count of deliveries, which messages are suspects and which are guilty.
+///
+/// A suspect has been through two crashes, or has one delivery left. It runs alone.
+#[derive(Debug)]
+pub struct CrashCap {
+    max_deliveries: u32,
+    /// How often this process has just handed back the head of the queue.
+    hand_backs: AtomicU32,
+}
+
+impl CrashCap {
+    /// A message is dead-lettered after `max_deliveries` without a verdict.
+    pub fn new(max_deliveries: u32) -> Self {
+        Self { max_deliveries: max_deliveries.max(1), hand_backs: AtomicU32::new(0) }
+    }
+
+    /// How many deliveries a message has before it is a suspect.
+    pub fn trusted_deliveries(&self) -> u32 {
+        (self.max_deliveries - 1).min(2)
+    }
+
+    /// For a broker that counts a hand-back as a delivery: keeps it from raising suspicion here.
+    pub fn handed_back(&self) {
+        self.hand_backs.fetch_add(1, Relaxed);
+    }
+
+    /// Whether a message on its `delivery`, counted from 1, is a suspect.
+    pub fn is_suspect(&self, delivery: u32) -> bool {
+        // Handed-back messages come first, so a fresh one means that they are through.
+        let hand_backs = self.hand_backs.load(Relaxed);
+        if delivery == 1 && hand_backs > 0 {
+            self.hand_backs.store(0, Relaxed);
+        }
+        delivery.saturating_sub(hand_backs).max(1) > self.trusted_deliveries()
+    }
+
+    /// The reason and the count to dead-letter a message with, if this `delivery` is past the cap.
+    pub fn exceeded(&self, delivery: u32) -> Option<(String, u32)> {
+        let earlier = delivery.saturating_sub(1);
+        (earlier >= self.max_deliveries).then(|| (format!("Delivered {earlier} times without an acknowledgement"), earlier))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cap_is_exact_and_the_last_delivery_is_a_suspects() {
+        for max in 1..50 {
+            let cap = CrashCap::new(max);
+            assert!(cap.is_suspect(max) && cap.exceeded(max).is_none());
+            assert_eq!(cap.exceeded(max + 1).map(|(_, count)| count), Some(max));
+        }
+    }
+
+    #[test]
+    fn hand_backs_are_forgiven_until_a_fresh_message() {
+        let cap = CrashCap::new(10);
+        (0..3).for_each(|_| cap.handed_back());
+        assert_eq!([5, 6, 1, 5].map(|delivery| cap.is_suspect(delivery)), [false, true, false, true]);
+    }
+}
