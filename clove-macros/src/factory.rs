@@ -168,7 +168,7 @@ fn parameter(input: &FnArg) -> Result<&Type> {
 }
 
 /// The `T` in `Wrapper<T, ..>`, for any wrapper whose name ends with `suffix`.
-fn first_argument<'a>(ty: &'a Type, suffix: &str) -> Option<&'a Type> {
+pub(crate) fn first_argument<'a>(ty: &'a Type, suffix: &str) -> Option<&'a Type> {
     let Type::Path(path) = ty else { return None };
     let last = path.path.segments.last().filter(|last| last.ident.to_string().ends_with(suffix))?;
     let PathArguments::AngleBracketed(arguments) = &last.arguments else { return None };

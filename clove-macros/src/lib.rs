@@ -56,6 +56,7 @@ pub fn di(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `retry(attempts = 5)` | Runs of the handler, the first included. Default 1. |
 /// | `retry(.., backoff(base = "250ms", factor = 2, max = "30s", jitter = true))` | The wait between them. Only `base` is required. |
 /// | `timeout = "30s"` | Cancels the handler, as a failure. Default none. |
+/// | `batch(size = 100, wait = "50ms")` | The handler takes `Vec<T>`, and `&[Message]` in place of `&Message`. |
 /// | `validate` | Enforces the payload's `schemars::JsonSchema`. Needs the `validate` feature. |
 /// | `validate = path::to::check` | Runs `fn(&T) -> Result<(), E>` or `fn(T) -> Result<T, E>` first. |
 #[proc_macro_attribute]

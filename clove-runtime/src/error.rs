@@ -4,6 +4,7 @@ use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
+use std::time::Duration;
 
 use futures_util::FutureExt;
 
@@ -31,7 +32,13 @@ impl Error {
     }
 
     pub(crate) fn reject_reason(&self) -> Option<&str> {
-        self.find::<RejectMarker>().map(|marker| marker.reason.as_str())
+        self.find::<Marker>()
+            .filter(|marker| marker.delay.is_none())
+            .map(|marker| marker.reason.as_str())
+    }
+
+    pub(crate) fn requested_delay(&self) -> Option<Duration> {
+        self.find::<Marker>()?.delay
     }
 
     fn chain(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
@@ -55,7 +62,7 @@ impl<E: Into<BoxError>> From<E> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut causes = String::new();
-        for cause in self.chain().filter(|cause| !cause.is::<RejectMarker>()) {
+        for cause in self.chain().filter(|cause| !cause.is::<Marker>()) {
             let cause = cause.to_string();
             // Many errors print their source as well as returning it.
             if !causes.contains(&cause) {
@@ -84,12 +91,12 @@ pub fn reject(reason: impl fmt::Display) -> Error {
 ///
 /// It takes effect from anywhere in the chain of causes.
 #[derive(Debug)]
-pub struct Reject(RejectMarker);
+pub struct Reject(Marker);
 
 impl Reject {
     /// A rejection that dead-letters the message with `reason`.
     pub fn new(reason: impl fmt::Display) -> Self {
-        Self(RejectMarker { reason: reason.to_string() })
+        Self(Marker { reason: reason.to_string(), delay: None })
     }
 }
 
@@ -105,19 +112,57 @@ impl StdError for Reject {
     }
 }
 
-/// Transparent wrappers hide a `Reject` from a downcast, but they pass its source on.
-#[derive(Debug)]
-struct RejectMarker {
-    reason: String,
+/// Fails the attempt, and has the next one wait `delay` in place of the backoff: for a handler that was
+/// told to slow down.
+///
+/// It spends an attempt, so with none left the message is dead-lettered. So is one whose delay is over 30
+/// days. On a bus that cannot delay, the wait happens in this process and holds the handler's place.
+pub fn retry_after(delay: Duration, reason: impl fmt::Display) -> Error {
+    RetryAfter::new(delay, reason).into()
 }
 
-impl fmt::Display for RejectMarker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("the message is rejected")
+/// [`retry_after`] as a standard error, as [`Reject`] is for [`reject`].
+#[derive(Debug)]
+pub struct RetryAfter(Marker);
+
+impl RetryAfter {
+    /// A failure whose retry waits `delay`.
+    pub fn new(delay: Duration, reason: impl fmt::Display) -> Self {
+        Self(Marker { reason: reason.to_string(), delay: Some(delay) })
     }
 }
 
-impl StdError for RejectMarker {}
+impl fmt::Display for RetryAfter {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.reason)
+    }
+}
+
+impl StdError for RetryAfter {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(&self.0)
+    }
+}
+
+/// Transparent wrappers hide a `Reject` from a downcast, but they pass its source on.
+#[derive(Debug)]
+struct Marker {
+    reason: String,
+    /// `None` rejects.
+    delay: Option<Duration>,
+}
+
+impl fmt::Display for Marker {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(if self.delay.is_some() {
+            "the message is to be retried later"
+        } else {
+            "the message is rejected"
+        })
+    }
+}
+
+impl StdError for Marker {}
 
 /// Turns a panic in `work` into an error.
 pub(crate) fn catching<T>(
@@ -126,4 +171,10 @@ pub(crate) fn catching<T>(
     AssertUnwindSafe(work)
         .catch_unwind()
         .map(|caught| caught.unwrap_or_else(|panic| Err(Error::from_panic(panic))))
+}
+
+/// [`catching`], for work that does not wait.
+pub(crate) fn catching_now<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    std::panic::catch_unwind(AssertUnwindSafe(work))
+        .unwrap_or_else(|panic| Err(Error::from_panic(panic)))
 }

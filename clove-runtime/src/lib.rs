@@ -6,31 +6,51 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `redis` | `redis::RedisStreams` and `redis::RedisPubSub` |
+//! | `redis`, `amqp`, `nats` | `redis::RedisStreams` and `redis::RedisPubSub`, `amqp::RabbitMq`, `nats::JetStream` |
 //! | `validate` | `#[consumer(validate)]`, which enforces a payload's JSON Schema |
+//! | `dead-letters` | `App::dead_letters` and `App::status` |
+//! | `cli` | `AppBuilder::cli`, which makes the application its own admin tool |
+//! | `metrics` | Counters through the `metrics` facade |
+//! | `otel` | OpenTelemetry's messaging spans, and W3C context in headers |
+//! | `axum` | `AppBuilder::serve`, the probes' routes, and `Ctx` as an extractor |
+//! | `asyncapi` | `AppBuilder::asyncapi` |
 //! | `conformance` | The test suite for [adapters](adapter) |
 
 pub mod adapter;
+#[cfg(feature = "amqp")]
+pub mod amqp;
 mod app;
+#[cfg(feature = "asyncapi")]
+mod asyncapi;
+#[cfg(feature = "axum")]
+pub mod axum;
 mod channel;
+#[cfg(feature = "cli")]
+mod cli;
 mod codec;
 #[cfg(feature = "conformance")]
 pub mod conformance;
-mod consumer;
 mod context;
 mod dead_letter;
+mod delivery;
 mod engine;
 mod error;
 mod health;
 pub mod memory;
 mod message;
+#[cfg(feature = "nats")]
+pub mod nats;
 mod outcome;
 mod publish;
 #[cfg(feature = "redis")]
 pub mod redis;
 mod retry;
+mod switches;
+mod telemetry;
 mod text;
 
+#[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
+pub use adapter::Tls;
 pub use adapter::{BoxBus, Bus, Capabilities, Retries};
 pub use app::{App, AppBuilder, BootError, Dispatch, HarnessError, Location, Override, Problem};
 #[cfg(feature = "dead-letters")]
@@ -40,7 +60,8 @@ pub use clove_macros::{bus, consumer, di, service};
 pub use codec::Raw;
 pub use context::{ContextError, Hooks, Scope, Trigger};
 pub use dead_letter::DeadLetter;
-pub use error::{Error, Reject, Result, reject};
+pub use delivery::BatchError;
+pub use error::{Error, Reject, Result, RetryAfter, reject, retry_after};
 pub use health::{Health, State};
 pub use memory::MemoryBus;
 pub use message::{Headers, Message};
@@ -50,7 +71,7 @@ pub use publish::{Publish, PublishError, Publisher};
 /// What most files of an application import.
 pub mod prelude {
     pub use crate::{Bus, Channel, Hooks, MemoryBus, Message, Outcome, Result, Trigger};
-    pub use crate::{bus, consumer, di, reject, service};
+    pub use crate::{bus, consumer, di, reject, retry_after, service};
 }
 
 /// Defines `Ctx`, `Buses` and `app()` from what `clove_build::generate()` found.
@@ -80,17 +101,22 @@ macro_rules! app {
 #[doc(hidden)]
 pub mod __private {
     pub use crate::app::Boot;
+    #[cfg(feature = "asyncapi")]
+    pub use crate::asyncapi::{Description, NoSchema, Probe};
+    #[cfg(feature = "axum")]
+    pub use crate::axum::__private as axum;
     pub use crate::channel::{bare_channel, consumed_as};
     pub use crate::codec::validate::*;
     pub use crate::codec::{Format, Payload};
-    pub use crate::consumer::{HandlerResult, Registration};
     pub use crate::context::{
         Application, Lifetime, Needs, Provides, Scopes, open_scope, slot_key,
     };
+    pub use crate::delivery::{BatchPolicy, HandlerResult, Input, Registration};
     pub use crate::retry::{Backoff, RetryPolicy};
+    pub use crate::switches::*;
     pub use crate::{
-        __schema_check as schema_check, AppBuilder, BoxBus, Bus, ContextError, Error, Hooks,
-        Location, Message, Override, Publisher, Result, Scope, Trigger,
+        AppBuilder, BoxBus, Bus, ContextError, Error, Hooks, Location, Message, Override,
+        Publisher, Result, Scope, Trigger,
     };
     pub use futures_util::future::BoxFuture;
     pub use inventory;

@@ -29,3 +29,13 @@ pub enum Outcome {
         failures: u32,
     },
 }
+
+impl Outcome {
+    pub(crate) fn label(&self) -> &'static str {
+        match self {
+            Self::Ack => "ack",
+            Self::Retry { .. } => "retry",
+            Self::Reject { .. } => "reject",
+        }
+    }
+}

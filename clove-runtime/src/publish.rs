@@ -7,9 +7,11 @@ use std::{error, fmt};
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, Either};
 use serde::Serialize;
+use tracing::Instrument;
 
 use crate::adapter::Outgoing;
 use crate::message::is_reserved;
+use crate::telemetry::{self, PublishMeters};
 use crate::{BoxBus, ChannelFor, text};
 
 /// The most bytes in a message's channel, id, key and headers together.
@@ -17,21 +19,35 @@ const MAX_METADATA: usize = 32 * 1024;
 
 /// The publishing side of one bus. Cheap to clone.
 #[derive(Clone)]
-pub struct Publisher(pub(crate) Arc<BoxBus>);
+pub struct Publisher(Arc<Outlet>);
+
+struct Outlet {
+    name: &'static str,
+    bus: Arc<BoxBus>,
+    meters: PublishMeters,
+}
 
 impl Publisher {
+    pub(crate) fn new(name: &'static str, bus: Arc<BoxBus>) -> Self {
+        Self(Arc::new(Outlet { name, bus, meters: PublishMeters::default() }))
+    }
+
+    pub(crate) fn bus(&self) -> &BoxBus {
+        &self.0.bus
+    }
+
     /// Encodes `payload` for `channel`. Nothing is sent until the result is awaited.
     pub fn publish<T>(&self, channel: impl ChannelFor<T>, payload: &T) -> Publish<'_>
     where
         T: Serialize + ?Sized,
     {
-        self.prepare(channel.name(), self.0.format.encode(payload))
+        self.prepare(channel.name(), self.bus().format.encode(payload))
     }
 
     /// Like [`publish`](Self::publish), for a body that is already encoded.
     pub fn publish_raw(&self, channel: &str, body: impl Into<Bytes>) -> Publish<'_> {
         let body = body.into();
-        self.prepare(channel, self.0.format.check_size(body.len()).map(|()| body))
+        self.prepare(channel, self.bus().format.check_size(body.len()).map(|()| body))
     }
 
     fn prepare(&self, channel: &str, body: Result<Bytes, String>) -> Publish<'_> {
@@ -39,20 +55,20 @@ impl Publisher {
             Ok(body) => (body, None),
             Err(flaw) => (Bytes::new(), Some(flaw)),
         };
-        Publish { bus: &self.0, message: Outgoing::new(channel, body), flaw }
+        Publish { outlet: &self.0, message: Outgoing::new(channel, body), flaw }
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Publisher").finish_non_exhaustive()
+        f.debug_struct("Publisher").field("bus", &self.0.name).finish_non_exhaustive()
     }
 }
 
 /// A message that is ready to go. Awaiting it sends it, and ends when the broker has it.
 #[must_use = "nothing is published until this is awaited"]
 pub struct Publish<'a> {
-    bus: &'a BoxBus,
+    outlet: &'a Outlet,
     message: Outgoing,
     flaw: Option<String>,
 }
@@ -101,12 +117,23 @@ impl<'a> IntoFuture for Publish<'a> {
     type IntoFuture = Either<BoxFuture<'a, Self::Output>, Ready<Self::Output>>;
 
     fn into_future(mut self) -> Self::IntoFuture {
-        match self.take_flaw() {
-            None => Either::Left(self.bus.adapter.publish(self.message)),
-            Some(flaw) => {
-                Either::Right(ready(Err(PublishError::invalid(self.message.channel(), flaw))))
-            }
+        let (flaw, Outlet { name, bus, meters }, mut message) =
+            (self.take_flaw(), self.outlet, self.message);
+        if let Some(flaw) = flaw {
+            let refused = Err(PublishError::invalid(message.channel(), flaw));
+            meters.count(name, &refused);
+            return Either::Right(ready(refused));
         }
+        if !cfg!(any(feature = "metrics", feature = "otel")) {
+            return Either::Left(bus.adapter.publish(message));
+        }
+        let span = telemetry::publish_span(bus, &mut message);
+        let observed = async move {
+            let result = bus.adapter.publish(message).await;
+            meters.count(name, &result);
+            result.inspect_err(|_| telemetry::mark_failed("unconfirmed"))
+        };
+        Either::Left(Box::pin(observed.instrument(span)))
     }
 }
 

@@ -5,6 +5,8 @@ use std::time::Duration;
 use crate::message::ATTEMPT_HEADER;
 use crate::{Error, Message, Outcome, text};
 
+const LONGEST_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
+
 /// A consumer's `retry(..)` option.
 #[derive(Clone, Copy, Debug)]
 pub struct RetryPolicy {
@@ -33,9 +35,17 @@ impl RetryPolicy {
             };
             return Outcome::Reject { reason: text::bounded(&reason), failures };
         }
+        let backoff = || self.backoff.map_or(Duration::ZERO, |backoff| backoff.delay(failures));
+        let delay = error.requested_delay().unwrap_or_else(backoff);
+        if delay > LONGEST_DELAY {
+            let reason = format!(
+                "Asked for a retry after {}s, over the limit of 30 days: {error}",
+                delay.as_secs()
+            );
+            return Outcome::Reject { reason: text::bounded(&reason), failures };
+        }
         let mut headers = message.headers().clone();
         headers.insert(ATTEMPT_HEADER.to_owned(), (failures + 1).to_string());
-        let delay = self.backoff.map_or(Duration::ZERO, |backoff| backoff.delay(failures));
         Outcome::Retry { subscription, delay, headers, failures }
     }
 }

@@ -19,6 +19,7 @@ pub(crate) fn context(found: &Found, order: &[usize]) -> String {
         impl rt::Application for Ctx {
             type Values = Values;
             type Overrides = Overrides;
+            const PACKAGE: (&str, &str) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
             const HAS_REQUEST_VALUES: bool = #has_request_values;
             const CONSUMER_FILES: &[(&str, &str)] = &[#(#consumer_files),*];
 
@@ -96,6 +97,15 @@ fn fixed() -> TokenStream {
                 rt::open_scope(self, rt::Lifetime::Request, trigger).await
             }
         }
+
+        rt::if_axum!({
+            impl<S: Sync> rt::axum::FromRequestParts<S> for Ctx {
+                type Rejection = rt::axum::Rejection;
+                async fn from_request_parts(parts: &mut rt::axum::Parts, _: &S) -> Result<Self, Self::Rejection> {
+                    rt::axum::extract(parts)
+                }
+            }
+        } else {});
 
         /// The application, ready to be configured and started.
         pub fn app() -> rt::AppBuilder<Ctx> {

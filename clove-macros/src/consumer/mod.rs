@@ -11,15 +11,17 @@ use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Error, FnArg, Ident, ItemFn, LitStr, Result, Signature, Type};
 
+use crate::factory::first_argument;
 use crate::scan;
 
 pub(crate) fn expand(options: TokenStream, function: &ItemFn) -> TokenStream {
-    register(options, &function.sig).unwrap_or_else(Error::into_compile_error)
+    register(options, function).unwrap_or_else(Error::into_compile_error)
 }
 
-fn register(options: TokenStream, signature: &Signature) -> Result<TokenStream> {
-    let options = Options::parse(options)?;
-    let handler = Handler::parse(signature)?;
+fn register(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
+    let (options, signature) = (Options::parse(options)?, &function.sig);
+    let handler = Handler::parse(signature, options.batch.is_some())?;
+    let description = description(function, handler.payload);
     let Some(buses) = scan::buses() else { return Ok(TokenStream::new()) };
     let bus_field = bus_field(&options.bus, &buses)?;
 
@@ -34,6 +36,26 @@ fn register(options: TokenStream, signature: &Signature) -> Result<TokenStream> 
     let timeout = optional(options.timeout.map(duration));
     let (schema, flaw) = handler.schema(options.validate.as_ref());
     let (decode, call) = (handler.decode(&options), handler.call());
+    let batch = optional(options.batch.map(|(size, wait)| {
+        let wait = duration(wait);
+        quote!(__rt::BatchPolicy { size: #size as usize, wait: #wait })
+    }));
+    let body = match options.batch {
+        None => quote! {
+            let __rt::Input::One(__message) = __input else { ::core::unreachable!() };
+            #decode
+        },
+        Some(_) => quote! {
+            let __rt::Input::Batch(__batch) = __input else { ::core::unreachable!() };
+            let (__payload, __message) = __batch.decode(|__message| {
+                #decode
+                ::core::result::Result::Ok(__payload)
+            });
+            if __payload.is_empty() {
+                return ::core::result::Result::Ok(());
+            }
+        },
+    };
     Ok(quote! {
         #[allow(clippy::all, clippy::pedantic)]
         const _: () = {
@@ -42,13 +64,13 @@ fn register(options: TokenStream, signature: &Signature) -> Result<TokenStream> 
             #schema
             fn __run<'a>(
                 __ctx: &'a crate::Ctx,
-                __message: &'a __rt::Message,
+                __input: __rt::Input<'a>,
                 __format: &'a __rt::Format,
             ) -> __rt::BoxFuture<'a, __rt::Result<()>> {
                 // Fails to compile if `#[cfg]` has removed the bus.
                 let _ = &__ctx.bus.#bus_field;
                 ::std::boxed::Box::pin(async move {
-                    #decode
+                    #body
                     #call
                 })
             }
@@ -64,11 +86,31 @@ fn register(options: TokenStream, signature: &Signature) -> Result<TokenStream> 
                 max_in_flight: #max_in_flight as usize,
                 retry: __rt::RetryPolicy { attempts: #attempts, backoff: #backoff },
                 timeout: #timeout,
+                batch: #batch,
+                description: #description,
                 flaw: || #flaw,
                 run: __run,
             }));
         };
     })
+}
+
+/// What the AsyncAPI document says of the consumer.
+fn description(function: &ItemFn, payload: &Type) -> TokenStream {
+    let docs = function.attrs.iter().filter(|attribute| attribute.path().is_ident("doc"));
+    let lines = docs.filter_map(|attribute| Some(&attribute.meta.require_name_value().ok()?.value));
+    quote! {
+        __rt::if_asyncapi!({
+            __rt::Description {
+                docs: concat!(#(#lines, "\n"),*),
+                schema: |generator| {
+                    #[allow(unused_imports)]
+                    use __rt::NoSchema as _;
+                    __rt::Probe::<#payload>(::core::marker::PhantomData).schema(generator)
+                },
+            }
+        } else { () })
+    }
 }
 
 fn bus_field(bus: &LitStr, buses: &[String]) -> Result<Ident> {
@@ -91,7 +133,7 @@ struct Handler<'a> {
 }
 
 impl<'a> Handler<'a> {
-    fn parse(signature: &'a Signature) -> Result<Self> {
+    fn parse(signature: &'a Signature, is_batch: bool) -> Result<Self> {
         const SHAPE: &str =
             "a handler takes the payload, then optionally `&Ctx`, then optionally `&Message`";
         if signature.asyncness.is_none() {
@@ -119,6 +161,14 @@ impl<'a> Handler<'a> {
         if matches!(payload, Type::Reference(_)) {
             return Err(Error::new_spanned(payload, format!("{SHAPE}; take the payload by value")));
         }
+        let not_a_list = || {
+            Error::new_spanned(
+                payload,
+                "a batch handler takes `Vec<T>`, then optionally `&Ctx` and `&[Message]`",
+            )
+        };
+        let payload =
+            if is_batch { first_argument(payload, "Vec").ok_or_else(not_a_list)? } else { payload };
         let misplaced = context
             .iter()
             .enumerate()
@@ -136,12 +186,12 @@ impl<'a> Handler<'a> {
         let hint = "`validate` needs a feature: add `features = [\"validate\"]` to clove-runtime in Cargo.toml";
         let (missing, payload) = (Error::new(span, hint).into_compile_error(), self.payload);
         let schema = quote! {
-            __rt::schema_check!({
+            __rt::if_validate!({
                 static __SCHEMA: ::std::sync::LazyLock<__rt::Schema> =
                     ::std::sync::LazyLock::new(__rt::Schema::of::<#payload>);
             } else { #missing });
         };
-        (schema, quote!(__rt::schema_check!({ __SCHEMA.flaw() } else { #none })))
+        (schema, quote!(__rt::if_validate!({ __SCHEMA.flaw() } else { #none })))
     }
 
     /// Statements that leave the checked payload in `__payload`.
@@ -162,7 +212,7 @@ impl<'a> Handler<'a> {
             }
             Some(Validate::Schema(_)) => quote! {
                 let __payload = #value;
-                __rt::schema_check!({ __SCHEMA.enforce(__format, __message.body())? } else {});
+                __rt::if_validate!({ __SCHEMA.enforce(__format, __message.body())? } else {});
             },
         }
     }
@@ -183,7 +233,9 @@ impl<'a> Handler<'a> {
 
 fn refers_to(ty: &Type, name: &str) -> bool {
     let Type::Reference(reference) = ty else { return false };
-    matches!(&*reference.elem, Type::Path(path) if path.path.segments.last().is_some_and(|last| last.ident == name))
+    let target =
+        if let Type::Slice(slice) = &*reference.elem { &slice.elem } else { &reference.elem };
+    matches!(&**target, Type::Path(path) if path.path.segments.last().is_some_and(|last| last.ident == name))
 }
 
 /// Errors point at the user's tokens, while names resolve as the macro's own do.

@@ -21,6 +21,8 @@ pub(super) struct Options {
     pub(super) retry: Retry,
     pub(super) timeout: Option<Duration>,
     pub(super) validate: Option<Validate>,
+    /// The size and the wait.
+    pub(super) batch: Option<(u32, Duration)>,
 }
 
 pub(super) enum Channel {
@@ -48,10 +50,19 @@ pub(super) struct Backoff {
 
 impl Options {
     pub(super) fn parse(tokens: TokenStream) -> Result<Self> {
-        const KNOWN: &[&str] =
-            &["bus", "channel", "subscription", "max_in_flight", "retry", "timeout", "validate"];
+        const KNOWN: &[&str] = &[
+            "bus",
+            "channel",
+            "subscription",
+            "max_in_flight",
+            "retry",
+            "timeout",
+            "validate",
+            "batch",
+        ];
         let (mut bus, mut channel, mut subscription) = (None, None, None);
         let (mut max_in_flight, mut retry, mut timeout, mut validate) = (None, None, None, None);
+        let mut batch = None;
         syn::meta::parser(|option| match name_of(&option).as_str() {
             "bus" => set(&option, &mut bus, text(option.value()?)?),
             "channel" => set(&option, &mut channel, parse_channel(&option)?),
@@ -60,10 +71,17 @@ impl Options {
             "retry" => set(&option, &mut retry, parse_retry(&option)?),
             "timeout" => set(&option, &mut timeout, duration(&option)?.0),
             "validate" => set(&option, &mut validate, parse_validate(&option)?),
+            "batch" => set(&option, &mut batch, parse_batch(&option)?),
             _ => Err(unknown(&option, KNOWN)),
         })
         .parse2(tokens)?;
 
+        if batch.is_some_and(|(size, _)| size * max_in_flight.unwrap_or(1) > u16::MAX.into()) {
+            return Err(Error::new(
+                Span::call_site(),
+                "`max_in_flight` times the batch's `size` is over 65535: lower one of them",
+            ));
+        }
         let missing = |example| {
             Error::new(
                 Span::call_site(),
@@ -78,6 +96,7 @@ impl Options {
             retry: retry.unwrap_or(Retry { attempts: 1, backoff: None }),
             timeout,
             validate,
+            batch,
         })
     }
 }
@@ -132,6 +151,22 @@ fn parse_retry(retry: &ParseNestedMeta) -> Result<Retry> {
         None => Err(Error::new_spanned(&retry.path, "`retry` needs a limit: add `attempts = 5`")),
         Some(attempts) => Ok(Retry { attempts, backoff }),
     }
+}
+
+fn parse_batch(batch: &ParseNestedMeta) -> Result<(u32, Duration)> {
+    const EXAMPLE: &str = "batch(size = 100, wait = \"50ms\")";
+    let (mut size, mut wait) = (None, None);
+    nested(batch, EXAMPLE, |option| match name_of(&option).as_str() {
+        "size" => set(&option, &mut size, count(&option, u16::MAX.into())?),
+        "wait" => set(&option, &mut wait, duration(&option)?.0),
+        _ => Err(unknown(&option, &["size", "wait"])),
+    })?;
+    size.zip(wait).ok_or_else(|| {
+        Error::new_spanned(
+            &batch.path,
+            format!("`batch` needs a size and a wait: write `{EXAMPLE}`"),
+        )
+    })
 }
 
 fn parse_backoff(backoff: &ParseNestedMeta) -> Result<Backoff> {

@@ -35,3 +35,9 @@ pub struct Counts {
     /// Dead letters. If an adapter leaves this out, Clove visits them to count them.
     pub dead: Option<u64>,
 }
+
+/// How many letters to fetch next, after a page of `previous` whose largest had `largest` bytes. Pages
+/// start small and grow to 500 letters or about 4 MiB.
+pub fn next_page_size(previous: usize, largest: usize) -> usize {
+    (4 * 1024 * 1024 / largest.max(1)).min(previous.max(2) * 4).clamp(1, 500)
+}

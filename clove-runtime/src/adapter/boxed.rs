@@ -62,6 +62,14 @@ impl Bus for BoxBus {
         self.adapter.counts(subscription).await
     }
 
+    fn system(&self) -> &'static str {
+        self.adapter.system()
+    }
+
+    fn has_headers(&self) -> bool {
+        self.adapter.has_headers()
+    }
+
     fn close(&self) -> impl Future<Output = ()> + Send {
         self.adapter.close()
     }
@@ -92,6 +100,8 @@ pub(crate) trait DynBus: Any + Send + Sync {
     ) -> BoxFuture<'a, Result<bool>>;
     #[cfg(feature = "dead-letters")]
     fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>>;
+    fn system(&self) -> &'static str;
+    fn has_headers(&self) -> bool;
     fn close(&self) -> BoxFuture<'_, ()>;
 }
 
@@ -128,6 +138,14 @@ impl<B: Bus> DynBus for B {
     #[cfg(feature = "dead-letters")]
     fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>> {
         Box::pin(Bus::counts(self, subscription))
+    }
+
+    fn system(&self) -> &'static str {
+        Bus::system(self)
+    }
+
+    fn has_headers(&self) -> bool {
+        Bus::has_headers(self)
     }
 
     fn close(&self) -> BoxFuture<'_, ()> {

@@ -28,7 +28,8 @@ pub fn copy(message: &Message, failures: u32) -> Headers {
         (TIMESTAMP, message.timestamp().map(write_time)),
     ];
     let mut headers = message.headers().clone();
-    headers.extend(reserved.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
+    headers
+        .extend(reserved.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
     headers
 }
 
@@ -66,7 +67,10 @@ pub fn restore(mut message: Message, headers: Headers, is_copy: bool) -> Message
 /// Reads what [`dead_copy`] wrote, and returns the restored message too.
 pub fn dead_letter(message: Message, headers: Headers) -> (DeadLetter, Message) {
     let text = |name| headers.get(name).cloned();
-    let (id, reason) = (text(LETTER).unwrap_or_default(), text(REASON).unwrap_or_else(|| "no reason was stored".into()));
+    let (id, reason) = (
+        text(LETTER).unwrap_or_default(),
+        text(REASON).unwrap_or_else(|| "no reason was stored".into()),
+    );
     let failures = text(FAILURES).and_then(|count| count.parse().ok()).unwrap_or(0);
     let dead_at = read_time(&headers, DEAD_AT).unwrap_or(SystemTime::UNIX_EPOCH);
     let message = restore(message, headers, true);
@@ -80,8 +84,11 @@ pub fn shrink(headers: &mut Headers, limit: usize, size: impl Fn(&str, &str) -> 
     if total <= limit {
         return;
     }
-    let mut largest_first: Vec<_> = headers.iter().map(|(name, value)| (size(name, value), name.clone())).collect();
-    largest_first.sort_by_key(|(size, name)| (crate::message::is_reserved(name) && *size < limit / 4, usize::MAX - size));
+    let mut largest_first: Vec<_> =
+        headers.iter().map(|(name, value)| (size(name, value), name.clone())).collect();
+    largest_first.sort_by_key(|(size, name)| {
+        (crate::message::is_reserved(name) && *size < limit / 4, usize::MAX - size)
+    });
     for (size, name) in largest_first {
         if total > limit {
             headers.swap_remove(&name);
@@ -110,27 +117,44 @@ mod tests {
     fn any_message_survives_a_copy() {
         let (mut rng, subscription) = (fastrand::Rng::with_seed(17), Subscription::new("a.*", "s"));
         for _ in 0..1000 {
-            let time = rng.bool().then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(rng.u64(..1 << 45)));
+            let time = rng
+                .bool()
+                .then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(rng.u64(..1 << 45)));
             let failures = rng.u32(..3);
             let mut text = || noise(&mut rng, "a: \r\né", 0..4);
-            let (id, key) = (Some(text()).filter(|it| it.len() != 1), Some(text()).filter(|it| it.len() != 1));
-            let was = Message::new(&subscription, "").with_channel(&text()).with_id(id.as_deref()).with_key(key.as_deref());
+            let (id, key) =
+                (Some(text()).filter(|it| it.len() != 1), Some(text()).filter(|it| it.len() != 1));
+            let was = Message::new(&subscription, "")
+                .with_channel(&text())
+                .with_id(id.as_deref())
+                .with_key(key.as_deref());
             let was = was.with_timestamp(time).with_headers([(text(), text())].into());
-            let stored = Message::new(&subscription, "").with_id(Some("new")).with_timestamp(Some(SystemTime::now()));
+            let stored = Message::new(&subscription, "")
+                .with_id(Some("new"))
+                .with_timestamp(Some(SystemTime::now()));
 
             let is = restore(stored.clone(), copy(&was, failures), true);
-            assert_eq!((is.channel(), is.id(), is.key(), is.failures()), (was.channel(), was.id(), was.key(), failures));
+            assert_eq!(
+                (is.channel(), is.id(), is.key(), is.failures()),
+                (was.channel(), was.id(), was.key(), failures)
+            );
             assert_eq!((is.timestamp(), is.headers()), (was.timestamp(), was.headers()));
             let (letter, _) = dead_letter(stored, dead_copy(&was, "why", 7));
-            assert_eq!((letter.reason.as_str(), letter.failures, &letter.headers), ("why", 7, was.headers()));
+            assert_eq!(
+                (letter.reason.as_str(), letter.failures, &letter.headers),
+                ("why", 7, was.headers())
+            );
         }
     }
 
     #[test]
     fn shrinking_keeps_the_small_and_the_reserved() {
         let sizes = [("big", 900), ("small", 10), (REASON, 100), ("medium", 450)];
-        let mut headers: Headers = sizes.map(|(name, size)| (name.to_owned(), "x".repeat(size))).into();
+        let mut headers: Headers =
+            sizes.map(|(name, size)| (name.to_owned(), "x".repeat(size))).into();
         shrink(&mut headers, 500, |_, value| value.len());
-        assert!(headers.len() == 2 && headers.contains_key(REASON) && headers.contains_key("small"));
+        assert!(
+            headers.len() == 2 && headers.contains_key(REASON) && headers.contains_key("small")
+        );
     }
 }

@@ -41,7 +41,8 @@ impl CrashCap {
     /// The reason and the count to dead-letter a message with, if this `delivery` is past the cap.
     pub fn exceeded(&self, delivery: u32) -> Option<(String, u32)> {
         let earlier = delivery.saturating_sub(1);
-        (earlier >= self.max_deliveries).then(|| (format!("Delivered {earlier} times without an acknowledgement"), earlier))
+        (earlier >= self.max_deliveries)
+            .then(|| (format!("Delivered {earlier} times without an acknowledgement"), earlier))
     }
 }
 
@@ -62,6 +63,9 @@ mod tests {
     fn hand_backs_are_forgiven_until_a_fresh_message() {
         let cap = CrashCap::new(10);
         (0..3).for_each(|_| cap.handed_back());
-        assert_eq!([5, 6, 1, 5].map(|delivery| cap.is_suspect(delivery)), [false, true, false, true]);
+        assert_eq!(
+            [5, 6, 1, 5].map(|delivery| cap.is_suspect(delivery)),
+            [false, true, false, true]
+        );
     }
 }

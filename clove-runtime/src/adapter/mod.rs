@@ -13,21 +13,25 @@ mod log_limit;
 mod outgoing;
 mod redial;
 mod source;
+#[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
+mod tls;
 mod topic;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 #[cfg(feature = "dead-letters")]
-pub use admin::{Counts, Decide, Fate};
+pub use admin::{Counts, Decide, Fate, next_page_size};
 pub use boxed::BoxBus;
 pub use bytes::Bytes;
 pub use crash_cap::CrashCap;
-pub use redial::{Redial, within};
 pub use log_limit::LogLimit;
 pub use outgoing::Outgoing;
+pub use redial::{Redial, keep_trying, within};
 use serde_json::Value;
 pub use source::{BoxSource, Delivery, Source};
+#[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
+pub use tls::Tls;
 pub use topic::topic_matches;
 
 pub use crate::engine::{Inbox, in_handler};
@@ -69,7 +73,17 @@ pub trait Bus: Send + Sync + Sized + 'static {
         topic_matches(pattern, channel)
     }
 
-    /// Shows `decide` each dead letter of these subscriptions, oldest first, and carries out its
+    /// The broker's name in traces: OpenTelemetry's `messaging.system`.
+    fn system(&self) -> &'static str {
+        "clove"
+    }
+
+    /// Whether messages can have headers. If not, Clove adds none of its own.
+    fn has_headers(&self) -> bool {
+        true
+    }
+
+    /// Shows `decide` each dead letter of these subscriptions, and carries out its
     /// answer. It must stream them, skip those that die after it begins, and lose none if it is cut
     /// short. Returns `false` if the bus keeps none.
     #[cfg(feature = "dead-letters")]
@@ -174,4 +188,11 @@ pub fn check_durations(options: &[(&str, Duration)]) -> Result<()> {
         }
         None => Ok(()),
     }
+}
+
+/// A hash (FNV-1a) that never changes, for names that a broker stores.
+pub fn stable_hash(text: &str) -> u64 {
+    text.bytes().fold(0xcbf2_9ce4_8422_2325, |hash, byte| {
+        (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3)
+    })
 }

@@ -31,7 +31,10 @@ impl<T> Redial<T> {
     }
 
     /// The connection, made by `dial` if there is none. The caller sets the deadline.
-    pub async fn get<F: Future<Output = Result<T>>>(&self, dial: impl FnOnce() -> F) -> Result<Arc<T>> {
+    pub async fn get<F: Future<Output = Result<T>>>(
+        &self,
+        dial: impl FnOnce() -> F,
+    ) -> Result<Arc<T>> {
         if let Some(connection) = self.current() {
             return Ok(connection);
         }
@@ -39,7 +42,9 @@ impl<T> Redial<T> {
         if let Some(connection) = self.current() {
             return Ok(connection);
         }
-        if let Some((_, cause)) = last_failure.as_ref().filter(|(at, _)| at.elapsed() < REMEMBER_FAILURE) {
+        if let Some((_, cause)) =
+            last_failure.as_ref().filter(|(at, _)| at.elapsed() < REMEMBER_FAILURE)
+        {
             return Err(cause.as_str().into());
         }
         let dialled = Box::pin(dial()).await.map(Arc::new);
@@ -55,9 +60,35 @@ impl<T> Redial<T> {
 }
 
 /// Fails with "no answer within .." if `work` takes longer than `limit`.
-pub async fn within<T, E: Into<crate::Error>>(limit: Duration, work: impl Future<Output = Result<T, E>>) -> Result<T> {
+pub async fn within<T, E: Into<crate::Error>>(
+    limit: Duration,
+    work: impl Future<Output = Result<T, E>>,
+) -> Result<T> {
     match tokio::time::timeout(limit, work).await {
         Ok(result) => result.map_err(Into::into),
         Err(_) => Err(format!("no answer within {limit:?}").into()),
+    }
+}
+
+/// Repeats `attempt`, with short pauses, until it succeeds or `deadline` comes. For a publisher that waits
+/// out a reconnect.
+pub async fn keep_trying<T, F: Future<Output = Result<T>>>(
+    deadline: Instant,
+    attempt: impl Fn() -> F,
+) -> Result<T> {
+    let mut failures = 0;
+    loop {
+        let attempted = tokio::time::timeout_at(deadline, attempt()).await;
+        let error =
+            match attempted.unwrap_or_else(|_| Err("the broker did not answer in time".into())) {
+                Ok(value) => return Ok(value),
+                Err(error) => error,
+            };
+        failures += 1;
+        let resume = Instant::now() + super::Backoff::RECONNECT.delay(failures.min(3));
+        if resume >= deadline {
+            return Err(error);
+        }
+        tokio::time::sleep_until(resume).await;
     }
 }

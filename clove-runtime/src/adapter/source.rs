@@ -6,7 +6,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Inbox;
-use crate::consumer::Consumer;
+use crate::delivery::Consumer;
 use crate::engine::{self, Running};
 use crate::{Headers, Message, Result};
 
@@ -85,13 +85,19 @@ pub trait Source: Send + Sync + Sized + 'static {
     }
 
     /// Moves a message given to [`Inbox::set_aside`] to where `read_suspect` finds it.
-    fn set_aside(&self, delivery: &Delivery<Self::Receipt>) -> impl Future<Output = Result<()>> + Send {
+    fn set_aside(
+        &self,
+        delivery: &Delivery<Self::Receipt>,
+    ) -> impl Future<Output = Result<()>> + Send {
         self.release(std::slice::from_ref(&delivery.receipt))
     }
 
     /// Pushes one [suspect](super::CrashCap), or returns `false`. Called after [`Inbox::found_suspect`],
     /// while the source is paused and nothing else runs.
-    fn read_suspect(&self, _inbox: &Inbox<Self::Receipt>) -> impl Future<Output = Result<bool>> + Send {
+    fn read_suspect(
+        &self,
+        _inbox: &Inbox<Self::Receipt>,
+    ) -> impl Future<Output = Result<bool>> + Send {
         async { Ok(false) }
     }
 

@@ -90,7 +90,7 @@ impl Boot {
         let closing = Arc::clone(&bus);
         self.bus_hooks.on_destroy(|| async move { closing.close().await });
         self.buses.push(Connected { name, location, bus: Arc::clone(&bus) });
-        Some(Publisher(bus))
+        Some(Publisher::new(name, bus))
     }
 
     /// The scopes of the root context: none.

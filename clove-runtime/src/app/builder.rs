@@ -3,16 +3,17 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::time::Instant;
 
 use super::boot::Boot;
 use super::plan::{self, Planned};
 use super::selection::Selection;
+use super::tasks::Task;
 use super::{App, BootError, Member, Problem};
-use crate::adapter::LogLimit;
-use crate::consumer::{Consumer, Registered};
+use crate::Result;
 use crate::context::Application;
-use crate::health::Status;
+use crate::delivery::{Consumer, Registered};
 
 /// What the generated `app()` returns.
 #[must_use = "an application does nothing until `start` or `run` is awaited"]
@@ -21,6 +22,9 @@ pub struct AppBuilder<C: Application> {
     start_consumers: bool,
     overrides: C::Overrides,
     selection: Selection,
+    tasks: Vec<Task<C>>,
+    /// Whether a consumer that cannot run fails the boot.
+    checks: bool,
 }
 
 impl<C: Application> Default for AppBuilder<C> {
@@ -30,6 +34,8 @@ impl<C: Application> Default for AppBuilder<C> {
             start_consumers: true,
             overrides: C::Overrides::default(),
             selection: Selection::default(),
+            tasks: Vec::new(),
+            checks: true,
         }
     }
 }
@@ -69,6 +75,37 @@ impl<C: Application> AppBuilder<C> {
         self
     }
 
+    /// Runs `work` beside the consumers, such as an outbox's relay. It should return soon after
+    /// [`App::stopping`]: a shutdown waits for it, within the drain timeout, before it drains the consumers.
+    ///
+    /// If it fails or panics, the application is no longer live, and [`run`](Self::run) shuts down and
+    /// returns the error. The command line's other commands do not start it.
+    pub fn task<F>(
+        self,
+        name: impl Into<String>,
+        work: impl FnOnce(App<C>) -> F + Send + 'static,
+    ) -> Self
+    where
+        F: Future<Output = Result<()>> + Send + 'static,
+    {
+        let prepare = |app| async { Ok(async { work(app).await }.boxed()) }.boxed();
+        self.with_task(Task {
+            name: name.into(),
+            prepare: Box::new(prepare),
+            outlasts_drain: false,
+        })
+    }
+
+    pub(crate) fn with_task(mut self, task: Task<C>) -> Self {
+        self.tasks.push(task);
+        self
+    }
+
+    #[cfg(feature = "cli")]
+    pub(crate) fn for_admin(self, checks: bool) -> Self {
+        Self { tasks: Vec::new(), start_consumers: false, checks, ..self }
+    }
+
     /// Connects every bus, checks every consumer, and only then subscribes. If it fails, whatever it
     /// made has been torn down.
     pub async fn start(self) -> Result<App<C>, BootError> {
@@ -78,7 +115,9 @@ impl<C: Application> AppBuilder<C> {
         let mut problems = std::mem::take(&mut boot.problems);
         problems.extend(plan::duplicates(&planned));
         problems.extend(self.selection.apply(&mut planned));
-        problems.extend(plan::check(&planned, &boot));
+        if self.checks {
+            problems.extend(plan::check(&planned, &boot));
+        }
         let Some(ctx) = ctx.filter(|_| problems.is_empty()) else {
             boot.tear_down(Instant::now() + self.drain_timeout + super::TEARDOWN_GRACE).await;
             return Err(BootError(problems));
@@ -86,9 +125,7 @@ impl<C: Application> AppBuilder<C> {
 
         let members = planned.iter().filter_map(|planned| member(planned, &ctx, &boot)).collect();
         let app = App::new(ctx, boot, members, self.drain_timeout);
-        if self.start_consumers
-            && let Err(error) = app.start_consumers().await
-        {
+        if let Err(error) = app.launch(self.tasks, self.start_consumers).await {
             app.shutdown().await;
             return Err(error);
         }
@@ -107,9 +144,12 @@ impl<C: Application> AppBuilder<C> {
             app = self.start() => app?,
             () = &mut signal => return Ok(()),
         };
-        signal.await;
+        app.shared.tasks.failed.run_until_cancelled(signal).await;
         app.shutdown().await;
-        Ok(())
+        app.shared
+            .tasks
+            .failure()
+            .map_or(Ok(()), |failure| Err(BootError(vec![Problem::new(failure, [])])))
     }
 }
 
@@ -119,16 +159,12 @@ fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<
     let handler =
         Registered { registration, ctx: ctx.clone(), format: connected.bus.format.clone() };
     let consumer = Consumer {
-        name: planned.name,
-        bus: connected.name,
-        subscription,
         retry: registration.retry,
         timeout: registration.timeout,
-        handler: Box::new(handler),
+        batch: registration.batch,
         teardowns: C::HAS_REQUEST_VALUES.then(|| boot.teardowns.clone()),
         isolation: Arc::clone(&boot.isolation),
-        status: Status::new(connected.name, planned.name, &subscription),
-        log_limit: LogLimit::default(),
+        ..Consumer::new(planned.name, (connected.name, &connected.bus), subscription, handler)
     };
     let files = [planned.location, connected.location];
     Some(Member { consumer: Arc::new(consumer), bus: Arc::clone(&connected.bus), files })

@@ -74,7 +74,7 @@ impl<C> App<C> {
 
 /// A choice of dead letters: all of them, until filters narrow it.
 ///
-/// Each action streams them, oldest first within a subscription, and covers only those that were dead
+/// Each action streams them, oldest first if the broker keeps an order, and covers only those that were dead
 /// when it began.
 #[must_use]
 pub struct DeadLetters<'a> {

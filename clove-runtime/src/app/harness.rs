@@ -187,7 +187,11 @@ impl<'a> IntoFuture for Dispatch<'a> {
                 .with_timestamp(Some(SystemTime::now()))
                 .with_headers(self.headers);
             let failures = self.failures.unwrap_or(message.failures());
-            Ok(consumer.deliver(&message.with_failures(failures)).await)
+            let message = message.with_failures(failures);
+            Ok(match consumer.batch {
+                None => consumer.deliver(&message).await,
+                Some(_) => consumer.deliver_batch(vec![message]).await.remove(0),
+            })
         })
     }
 }

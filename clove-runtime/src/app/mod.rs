@@ -8,6 +8,7 @@ mod harness;
 mod plan;
 mod report;
 mod selection;
+mod tasks;
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,13 +21,18 @@ pub use dead_letters::{DeadLetters, SubscriptionStatus};
 use futures_util::future::join_all;
 pub use harness::{Dispatch, HarnessError};
 use parking_lot::Mutex;
+#[cfg(any(feature = "asyncapi", feature = "cli"))]
+pub(crate) use plan::consumers;
 pub use report::{BootError, Location, Problem};
+pub(crate) use tasks::Task;
+use tasks::Tasks;
 use tokio::time::Instant;
+use tokio_util::sync::CancellationToken;
 
-use crate::consumer::Consumer;
+use crate::delivery::Consumer;
 use crate::engine::Group;
 use crate::error::catching;
-use crate::{BoxBus, Bus, Health};
+use crate::{BoxBus, Bus, Health, State};
 
 /// What teardown gets when the drain has used up its whole timeout.
 const TEARDOWN_GRACE: Duration = Duration::from_secs(1);
@@ -47,6 +53,8 @@ struct Shared {
     /// Locked for the whole of a start or a shutdown.
     phase: tokio::sync::Mutex<Phase>,
     running: Mutex<Option<Arc<Group>>>,
+    tasks: Tasks,
+    stopping: CancellationToken,
 }
 
 #[derive(PartialEq)]
@@ -66,7 +74,38 @@ struct Member {
 impl<C: Clone> App<C> {
     fn new(ctx: C, boot: Boot, members: Vec<Member>, drain_timeout: Duration) -> Self {
         let (phase, running) = (Phase::Booted.into(), Mutex::default());
-        Self { ctx, shared: Arc::new(Shared { boot, members, drain_timeout, phase, running }) }
+        let (tasks, stopping) = Default::default();
+        Self {
+            ctx,
+            shared: Arc::new(Shared {
+                boot,
+                members,
+                drain_timeout,
+                phase,
+                running,
+                tasks,
+                stopping,
+            }),
+        }
+    }
+
+    /// Tasks get ready first, so that a port in use fails the boot before any message is taken.
+    async fn launch(&self, tasks: Vec<Task<C>>, start_consumers: bool) -> Result<(), BootError> {
+        let mut ready = Vec::new();
+        for Task { name, prepare, outlasts_drain } in tasks {
+            let failed = |error| {
+                BootError(vec![Problem::new(format!("`{name}` cannot start: {error}"), [])])
+            };
+            let work = catching(prepare(self.clone())).await.map_err(failed)?;
+            ready.push((name, outlasts_drain, work));
+        }
+        if start_consumers {
+            self.start_consumers().await?;
+        }
+        ready.into_iter().for_each(|(name, outlasts_drain, work)| {
+            self.shared.tasks.spawn(name, outlasts_drain, work)
+        });
+        Ok(())
     }
 
     /// The buses and singletons, outside any scope.
@@ -80,6 +119,24 @@ impl<C: Clone> App<C> {
             Some(group) => group.health(),
             None => self.shared.members.iter().map(|member| member.consumer.status.row()).collect(),
         }
+    }
+
+    /// For a readiness probe: every subscription is consuming, and no shutdown has begun.
+    pub fn is_ready(&self) -> bool {
+        self.is_live()
+            && !self.shared.stopping.is_cancelled()
+            && self.health().iter().all(|row| row.state == State::Consuming)
+    }
+
+    /// For a liveness probe: no [task](AppBuilder::task) has failed. A broker's outage does not count,
+    /// since a restart would not end it.
+    pub fn is_live(&self) -> bool {
+        !self.shared.tasks.failed.is_cancelled()
+    }
+
+    /// Waits until a shutdown begins.
+    pub async fn stopping(&self) {
+        self.shared.stopping.cancelled().await;
     }
 
     /// Subscribes every consumer, if the builder was told not to. Does nothing the second time.
@@ -101,6 +158,15 @@ impl<C: Clone> App<C> {
     /// are cancelled, logged and left unacked.
     pub async fn shutdown(&self) {
         self.shared.shut_down().await;
+    }
+}
+
+#[cfg(feature = "cli")]
+impl<C> App<C> {
+    pub(crate) fn publisher(&self, name: &str) -> Result<crate::Publisher, String> {
+        let connected =
+            self.shared.boot.connected(name).ok_or_else(|| self.shared.no_such_bus(name))?;
+        Ok(crate::Publisher::new(connected.name, Arc::clone(&connected.bus)))
     }
 }
 
@@ -164,12 +230,17 @@ impl Shared {
     async fn shut_down(&self) {
         let mut phase = self.phase.lock().await;
         let deadline = Instant::now() + self.drain_timeout;
+        self.stopping.cancel();
+        self.running().inspect(|group| group.stop_intake());
+        // What the tasks publish to a memory bus is still drained.
+        self.tasks.drain(deadline).await;
         if let Some(group) = self.running() {
             group.shut_down(deadline).await;
         }
         *self.running.lock() = None;
         *phase = Phase::ShutDown;
         self.boot.tear_down(deadline + TEARDOWN_GRACE).await;
+        self.tasks.end();
     }
 }
 

@@ -5,18 +5,18 @@ use std::collections::BTreeMap;
 use super::boot::{Boot, Connected};
 use super::{Location, Problem};
 use crate::adapter::Subscription;
-use crate::consumer::Registration;
 use crate::context::Application;
+use crate::delivery::Registration;
 use crate::{Bus, Retries};
 
-pub(super) struct Planned<C: 'static> {
-    pub(super) registration: &'static Registration<C>,
-    pub(super) name: &'static str,
-    pub(super) location: Location,
+pub(crate) struct Planned<C: 'static> {
+    pub(crate) registration: &'static Registration<C>,
+    pub(crate) name: &'static str,
+    pub(crate) location: Location,
 }
 
 /// Every consumer, in the order of its file and line.
-pub(super) fn consumers<C: Application>() -> Vec<Planned<C>> {
+pub(crate) fn consumers<C: Application>() -> Vec<Planned<C>> {
     let registrations = C::registrations();
     let mut per_module = BTreeMap::<_, usize>::new();
     registrations.iter().for_each(|it| *per_module.entry(it.module).or_default() += 1);

@@ -95,19 +95,3 @@ mod schema {
         }
     }
 }
-
-/// Expands to `enabled` with the `validate` feature, and to `disabled` without it.
-#[cfg(feature = "validate")]
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __schema_check {
-    ({ $($enabled:tt)* } else { $($disabled:tt)* }) => { $($enabled)* };
-}
-
-/// Expands to `enabled` with the `validate` feature, and to `disabled` without it.
-#[cfg(not(feature = "validate"))]
-#[doc(hidden)]
-#[macro_export]
-macro_rules! __schema_check {
-    ({ $($enabled:tt)* } else { $($disabled:tt)* }) => { $($disabled)* };
-}

@@ -17,7 +17,12 @@ async fn visit(
         letters.push(letter);
         if letters.len() == 1 { fate } else { Fate::Keep }
     };
-    Ok(bench.publisher.0.visit_dead_letters(&[subscription], &mut decide).await?.then_some(letters))
+    Ok(bench
+        .publisher
+        .bus()
+        .visit_dead_letters(&[subscription], &mut decide)
+        .await?
+        .then_some(letters))
 }
 
 async fn wait_for(

@@ -9,10 +9,9 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::Connect;
-use crate::adapter::{LogLimit, Subscription};
-use crate::consumer::{Consumer, Handler};
+use crate::adapter::Subscription;
+use crate::delivery::{Consumer, Handler, Input};
 use crate::engine::Group;
-use crate::health::Status;
 use crate::retry::{Backoff, RetryPolicy};
 use crate::{BoxBus, Bus, Hooks, Message, Publisher, Result, Trigger};
 
@@ -40,7 +39,7 @@ impl<'a> Bench<'a> {
             connect,
             patience,
             carries_metadata,
-            publisher: Publisher(Arc::clone(bus)),
+            publisher: Publisher::new("conformance", Arc::clone(bus)),
             root: format!("conformance.c{:08x}", fastrand::u32(..)),
         }
     }
@@ -81,18 +80,9 @@ impl<'a> Bench<'a> {
         bus.check(&subscription)?;
         let seen = watch::Sender::new(Vec::new());
         let backoff = delay.map(|base| Backoff { base, factor: 1.0, max: base, jitter: false });
-        let consumer = Consumer {
-            name: "conformance",
-            bus: "conformance",
-            subscription,
-            retry: RetryPolicy { attempts: ATTEMPTS, backoff },
-            timeout: None,
-            handler: Box::new(Recorder { seen: seen.clone(), handle }),
-            teardowns: None,
-            isolation: Arc::default(),
-            status: Status::new("conformance", "conformance", &subscription),
-            log_limit: LogLimit::default(),
-        };
+        let recorder = Recorder { seen: seen.clone(), handle };
+        let consumer = Consumer::new("conformance", ("conformance", &bus), subscription, recorder);
+        let consumer = Consumer { retry: RetryPolicy { attempts: ATTEMPTS, backoff }, ..consumer };
         let group = Group(vec![bus.subscribe(&subscription).await?.start(Arc::new(consumer))]);
         Ok(Probe { group, bus, seen, patience: self.patience })
     }
@@ -116,9 +106,10 @@ where
 {
     fn call<'a>(
         &'a self,
-        message: &'a Message,
+        input: Input<'a>,
         _: Option<(Trigger, Hooks)>,
     ) -> BoxFuture<'a, Result<()>> {
+        let Input::One(message) = input else { unreachable!("no check uses batches") };
         self.seen
             .send_modify(|seen| seen.push(Seen { message: message.clone(), at: Instant::now() }));
         Box::pin((self.handle)(message))

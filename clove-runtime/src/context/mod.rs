@@ -10,7 +10,7 @@ pub(crate) use hooks::Teardown;
 pub use scope::{Lifetime, Scope, Scopes, open_scope};
 
 use crate::app::Boot;
-use crate::consumer::Registration;
+use crate::delivery::Registration;
 
 /// What opened a scope: a factory's `trigger` parameter.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -87,6 +87,8 @@ pub trait Application: Clone + Send + Sync + 'static {
     /// A cell for each session and request value.
     type Values: Default + Send + Sync;
     type Overrides: Default + Send;
+    /// The crate's name and version.
+    const PACKAGE: (&str, &str);
     const HAS_REQUEST_VALUES: bool;
     /// The file of each module under `consumers`, by its path without the crate's name.
     const CONSUMER_FILES: &[(&str, &str)];

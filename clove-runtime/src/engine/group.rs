@@ -38,9 +38,13 @@ impl Group {
         }
     }
 
+    pub(crate) fn stop_intake(&self) {
+        self.0.iter().for_each(|running| running.stop_intake());
+    }
+
     /// Stops intake, drains until `deadline`, and abandons the rest.
     pub(crate) async fn shut_down(&self, deadline: Instant) {
-        self.0.iter().for_each(|running| running.stop_intake());
+        self.stop_intake();
         let _ = timeout_at(deadline, self.drain(Some(deadline))).await;
         let deadline = deadline.min(Instant::now() + Duration::from_secs(1)) + CLOSE_GRACE;
         join_all(self.0.iter().map(|running| running.finish(deadline))).await;

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::ledger::Ledger;
 use crate::adapter::{Delivery, Trouble};
-use crate::consumer::Consumer;
+use crate::delivery::Consumer;
 use crate::{Outcome, State, text};
 
 /// Where a [`Source`](crate::adapter::Source) puts what it reads.
@@ -22,6 +23,8 @@ pub struct Inbox<R> {
     has_room: Notify,
     /// The ledger went from empty to not, or back.
     pub(super) turned: Notify,
+    /// Held by the worker that is filling a batch.
+    pub(super) collecting: tokio::sync::Mutex<()>,
 }
 
 impl<R: Clone> Inbox<R> {
@@ -46,13 +49,14 @@ impl<R: Clone> Inbox<R> {
     pub fn push(&self, deliveries: impl IntoIterator<Item = Delivery<R>>) {
         let startable = self
             .update(|ledger| ledger.receive(deliveries).min(ledger.slots.len() - ledger.running));
-        (0..startable).for_each(|_| self.has_work.notify_one());
+        (0..startable.min(self.consumer.subscription.max_in_flight))
+            .for_each(|_| self.has_work.notify_one());
     }
 
     /// Dead-letters a message that no handler should see.
     pub fn reject(&self, delivery: Delivery<R>, reason: &str, failures: u32) {
         let outcome = Outcome::Reject { reason: text::bounded(reason), failures };
-        self.consumer.log(&delivery.message, &outcome, None);
+        self.consumer.record(&delivery.message, &outcome, None);
         self.update(|ledger| ledger.add_copy(delivery, Some(outcome)));
         self.has_copies.notify_one();
     }
@@ -102,6 +106,11 @@ impl<R: Clone> Inbox<R> {
         }
     }
 
+    /// Counts messages that the source had to drop, for the metrics.
+    pub fn count_dropped(&self, count: usize) {
+        self.consumer.meters.dropped(count);
+    }
+
     /// Logs a problem that does not stop reading, at a bounded rate, and shows it in health.
     pub fn report(&self, problem: &str) -> Trouble {
         self.consumer.status.warn(problem);
@@ -110,7 +119,9 @@ impl<R: Clone> Inbox<R> {
 
     pub(super) fn new(consumer: Arc<Consumer>) -> Self {
         Self {
-            ledger: Mutex::new(Ledger::new(consumer.subscription.max_in_flight)),
+            ledger: Mutex::new(Ledger::new(
+                consumer.subscription.max_in_flight * consumer.batch.map_or(1, |batch| batch.size),
+            )),
             consumer,
             has_work: Notify::new(),
             has_acks: Notify::new(),
@@ -118,7 +129,35 @@ impl<R: Clone> Inbox<R> {
             has_suspect: Notify::new(),
             has_room: Notify::new(),
             turned: Notify::new(),
+            collecting: ().into(),
         }
+    }
+
+    /// Frees these slots and passes on their verdicts. `then` runs under the same lock.
+    pub(super) fn finish<T>(
+        &self,
+        finished: impl IntoIterator<Item = (usize, Delivery<R>, Outcome)>,
+        now: Instant,
+        then: impl FnOnce(&mut Ledger<R>) -> T,
+    ) -> T {
+        let (first_ack, first_copy, result) = self.update(|ledger| {
+            let (had_acks, had_copies) = (!ledger.acks.is_empty(), !ledger.new_copies.is_empty());
+            for (slot, delivery, outcome) in finished {
+                ledger.finish(slot, now, (outcome != Outcome::Ack).then_some((delivery, outcome)));
+            }
+            (
+                !had_acks && !ledger.acks.is_empty(),
+                !had_copies && !ledger.new_copies.is_empty(),
+                then(ledger),
+            )
+        });
+        if first_ack {
+            self.has_acks.notify_one();
+        }
+        if first_copy {
+            self.has_copies.notify_one();
+        }
+        result
     }
 
     /// Changes the ledger, and wakes whoever waits for room or for it to empty or fill.

@@ -19,7 +19,11 @@ const STABLE_READ: Duration = Duration::from_secs(5);
 const ISOLATION_LIMIT: Duration = Duration::from_secs(30);
 
 /// Returns once `stop` is cancelled and everything unstarted is back with the broker.
-pub(super) async fn run<S: Source>(source: &S, inbox: &Inbox<S::Receipt>, stop: &CancellationToken) {
+pub(super) async fn run<S: Source>(
+    source: &S,
+    inbox: &Inbox<S::Receipt>,
+    stop: &CancellationToken,
+) {
     while !stop.is_cancelled() {
         inbox.ledger.lock().handing_back = false;
         let has_suspect = tokio::select! {
@@ -45,7 +49,9 @@ async fn read_for_ever<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
             Err(error) => error.to_string(),
         };
         failures = if began.elapsed() > STABLE_READ { 1 } else { failures.saturating_add(1) };
-        inbox.consumer.status.set(State::Reconnecting, Some(&cause));
+        if inbox.consumer.status.set(State::Reconnecting, Some(&cause)) != State::Reconnecting {
+            inbox.consumer.meters.reconnecting();
+        }
         inbox.consumer.status.warn(&format!("reconnecting: {cause}"));
         // The read may have been too large to arrive in time.
         inbox.ledger.lock().pace.reset();
@@ -54,7 +60,8 @@ async fn read_for_ever<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
 }
 
 async fn waited_too_long<R: Clone>(inbox: &Inbox<R>) {
-    while inbox.ledger.lock().waiting.front().is_none_or(|oldest| oldest.since.elapsed() < PATIENCE) {
+    while inbox.ledger.lock().waiting.front().is_none_or(|oldest| oldest.since.elapsed() < PATIENCE)
+    {
         inbox.busy().await;
         sleep(PATIENCE / 4).await;
     }
@@ -85,7 +92,10 @@ async fn isolate<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
             Ok(true) => {}
             Ok(false) => return,
             Err(error) => {
-                inbox.consumer.status.warn(&format!("a redelivered message could not be read: {error}"));
+                inbox
+                    .consumer
+                    .status
+                    .warn(&format!("a redelivered message could not be read: {error}"));
                 return sleep(PATIENCE).await;
             }
         }

@@ -49,6 +49,8 @@ pub(super) struct Ledger<R> {
     /// On their way back to the broker, unstarted.
     pub(super) releases: Vec<R>,
     pub(super) handing_back: bool,
+    /// A shutdown has begun, so a batch waits for nothing more.
+    pub(super) closing: bool,
     /// Writes that the broker has refused and not yet accepted.
     pub(super) refusals: usize,
     /// Every message ever taken in, which lets a drain see that nothing moved.
@@ -72,6 +74,7 @@ impl<R: Clone> Ledger<R> {
             copy_bytes: 0,
             releases: Vec::new(),
             handing_back: false,
+            closing: false,
             refusals: 0,
             received: 0,
             next_ticket: 0,

@@ -21,7 +21,7 @@ use tokio_util::sync::CancellationToken;
 pub use worker::in_handler;
 
 use crate::adapter::Source;
-use crate::consumer::Consumer;
+use crate::delivery::Consumer;
 use crate::error::catching;
 use crate::{Health, State};
 
@@ -62,7 +62,12 @@ pub(crate) fn start<S: Source>(source: S, consumer: Arc<Consumer>) -> Box<dyn Ru
 }
 
 /// Everything that moves messages to or from the broker.
-async fn exchange<S: Source>(source: Arc<S>, inbox: Arc<Inbox<S::Receipt>>, stop: CancellationToken, stopped: CancellationToken) {
+async fn exchange<S: Source>(
+    source: Arc<S>,
+    inbox: Arc<Inbox<S::Receipt>>,
+    stop: CancellationToken,
+    stopped: CancellationToken,
+) {
     let (source, inbox) = (&*source, &*inbox);
     let intake = async {
         intake::run(source, inbox, &stop).await;
@@ -93,6 +98,7 @@ impl<S: Source> Engine<S> {
         ledger.running = 0;
         let count = ledger.waiting.len() + self.source.backlog(None).unwrap_or(0);
         if count > 0 {
+            consumer.meters.dropped(count);
             tracing::warn!(
                 consumer = consumer.name,
                 count,
@@ -120,6 +126,8 @@ impl<S: Source> Running for Engine<S> {
     }
 
     fn stop_intake(&self) {
+        self.inbox.ledger.lock().closing = true;
+        self.inbox.has_work.notify_waiters();
         if self.source.lease().is_some() {
             self.inbox.update(|ledger| ledger.hand_back_waiting());
         }

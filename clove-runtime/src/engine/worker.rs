@@ -1,12 +1,15 @@
 //! The task that runs one handler after another. A subscription has `max_in_flight` of them.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::Inbox;
 use crate::Outcome;
+use crate::adapter::Delivery;
+use crate::delivery::BatchPolicy;
 
 /// Handlers that never wait would keep their thread, and their own acks, from everything else.
 const TIME_SLICE: Duration = Duration::from_micros(250);
@@ -18,11 +21,14 @@ pub fn in_handler() -> bool {
     IN_HANDLER.try_with(|()| ()).is_ok()
 }
 
-pub(super) async fn work<R: Clone>(inbox: Arc<Inbox<R>>, slot: usize) {
-    IN_HANDLER.scope((), run(&inbox, slot)).await;
+pub(super) async fn work<R: Clone>(inbox: Arc<Inbox<R>>, worker: usize) {
+    match inbox.consumer.batch {
+        None => IN_HANDLER.scope((), run_singles(&inbox, worker)).await,
+        Some(policy) => IN_HANDLER.scope((), Box::pin(run_batches(&inbox, worker, policy))).await,
+    }
 }
 
-async fn run<R: Clone>(inbox: &Inbox<R>, slot: usize) {
+async fn run_singles<R: Clone>(inbox: &Inbox<R>, slot: usize) {
     loop {
         let (mut delivery, mut slice_start) = inbox
             .until(&inbox.has_work, |ledger| {
@@ -32,22 +38,15 @@ async fn run<R: Clone>(inbox: &Inbox<R>, slot: usize) {
             .await;
         loop {
             let outcome = inbox.consumer.deliver(&delivery.message).await;
-            let copy = (outcome != Outcome::Ack).then_some((delivery, outcome));
-            let signal = if copy.is_some() { &inbox.has_copies } else { &inbox.has_acks };
-            let now = Instant::now();
-            let (first_of_its_kind, next) = inbox.update(|ledger| {
-                let first = if copy.is_some() {
-                    ledger.new_copies.is_empty()
-                } else {
-                    ledger.acks.is_empty()
-                };
-                ledger.finish(slot, now, copy);
-                (first, ledger.start(slot, now))
-            });
-            if first_of_its_kind {
-                signal.notify_one();
+            if let Some(delay) = delay_to_keep(inbox, std::slice::from_ref(&outcome)) {
+                sleep(delay).await;
             }
-            let Some(next) = next else { break };
+            let now = Instant::now();
+            let Some(next) =
+                inbox.finish([(slot, delivery, outcome)], now, |ledger| ledger.start(slot, now))
+            else {
+                break;
+            };
             delivery = next;
             if now - slice_start > TIME_SLICE {
                 tokio::task::yield_now().await;
@@ -55,4 +54,63 @@ async fn run<R: Clone>(inbox: &Inbox<R>, slot: usize) {
             }
         }
     }
+}
+
+async fn run_batches<R: Clone>(
+    inbox: &Inbox<R>,
+    worker: usize,
+    BatchPolicy { size, wait }: BatchPolicy,
+) {
+    let slots = worker * size..(worker + 1) * size;
+    loop {
+        let deliveries = collect(inbox, slots.clone(), wait).await;
+        let outcomes = inbox
+            .consumer
+            .deliver_batch(deliveries.iter().map(|it| it.message.clone()).collect())
+            .await;
+        if let Some(delay) = delay_to_keep(inbox, &outcomes) {
+            sleep(delay).await;
+        }
+        let finished = slots
+            .clone()
+            .zip(deliveries)
+            .zip(outcomes)
+            .map(|((slot, delivery), outcome)| (slot, delivery, outcome));
+        inbox.finish(finished, Instant::now(), |_| ());
+        tokio::task::yield_now().await;
+    }
+}
+
+/// Fills the slots until they are full, the first message has waited `wait`, or a shutdown begins.
+async fn collect<R: Clone>(
+    inbox: &Inbox<R>,
+    slots: Range<usize>,
+    wait: Duration,
+) -> Vec<Delivery<R>> {
+    // Workers that collected side by side would each end up with part of a batch.
+    let _turn = inbox.collecting.lock().await;
+    let mut batch = Vec::new();
+    let mut take_until = async |enough: usize, or_closing: bool| {
+        let taken = inbox.until(&inbox.has_work, |ledger| {
+            let (now, free) = (Instant::now(), slots.start + batch.len()..slots.end);
+            batch.extend(free.map_while(|slot| ledger.start(slot, now)));
+            (batch.len() >= enough || (or_closing && ledger.closing)).then_some(())
+        });
+        taken.await;
+    };
+    take_until(1, false).await;
+    let _ = timeout_at(Instant::now() + wait, take_until(slots.len(), true)).await;
+    batch
+}
+
+/// A `retry_after` on a bus that cannot delay is waited out here, holding the handler's place.
+fn delay_to_keep<R>(inbox: &Inbox<R>, outcomes: &[Outcome]) -> Option<Duration> {
+    let delay = |outcome: &Outcome| {
+        if let Outcome::Retry { delay, .. } = outcome { Some(*delay) } else { None }
+    };
+    outcomes
+        .iter()
+        .filter_map(delay)
+        .max()
+        .filter(|delay| !inbox.consumer.bus_delays && !delay.is_zero())
 }

@@ -54,8 +54,7 @@ impl Link {
         if surveyed.map_err(|error| format!("cannot use {place}: {error}"))? && by_key {
             target = target.into_cluster()?;
         }
-        let link =
-            Self { target, timeout: limit, shared: Redial::default() };
+        let link = Self { target, timeout: limit, shared: Redial::default() };
         link.shared(Instant::now() + limit).await?;
         Ok(link)
     }
@@ -67,7 +66,9 @@ impl Link {
     /// A connection of the caller's own, for commands that block for up to `block`.
     pub(super) async fn dedicated(&self, block: Duration) -> Result<Connection, Fault> {
         let connected = within(self.timeout, self.target.connect(block + self.timeout)).await;
-        connected.map_err(|cause| Fault::Unreachable(format!("cannot reach {}: {cause}", self.target.describe())))
+        connected.map_err(|cause| {
+            Fault::Unreachable(format!("cannot reach {}: {cause}", self.target.describe()))
+        })
     }
 
     pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {

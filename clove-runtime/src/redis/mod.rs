@@ -20,4 +20,3 @@ mod url;
 pub use pubsub::{RedisPubSub, RedisPubSubBuilder};
 pub use server::Client;
 pub use streams::{RedisStreams, RedisStreamsBuilder};
-pub use url::Tls;

@@ -10,36 +10,14 @@ use redis::{
 };
 
 use super::server::{Client, Target};
-use crate::Result;
+use crate::{Result, Tls};
 
-/// Certificates for a `rediss://` URL, in PEM. Without them the system's roots are trusted.
-#[derive(Clone, Default)]
-pub struct Tls {
-    root: Option<Vec<u8>>,
-    client: Option<ClientTlsConfig>,
-}
-
-impl Tls {
-    /// Trusts this authority in place of the system's.
-    pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
-        self.root = Some(pem.into());
-        self
-    }
-
-    /// Presents this certificate to a server that asks for one.
-    pub fn client_certificate(
-        mut self,
-        certificate: impl Into<Vec<u8>>,
-        key: impl Into<Vec<u8>>,
-    ) -> Self {
-        self.client =
-            Some(ClientTlsConfig { client_cert: certificate.into(), client_key: key.into() });
-        self
-    }
-
-    fn certificates(&self) -> TlsCertificates {
-        TlsCertificates { root_cert: self.root.clone(), client_tls: self.client.clone() }
-    }
+fn certificates(tls: Tls) -> TlsCertificates {
+    let client = |(certificate, key): (&[u8], &[u8])| ClientTlsConfig {
+        client_cert: certificate.into(),
+        client_key: key.into(),
+    };
+    TlsCertificates { root_cert: tls.root().map(Vec::from), client_tls: tls.client().map(client) }
 }
 
 /// Without `nodelay`, pipelined commands wait for each other's TCP acks. Keepalive stops a firewall
@@ -52,16 +30,9 @@ pub(super) fn tcp_settings() -> TcpSettings {
 
 pub(super) fn open(url: &str, tls: Option<&Tls>) -> Result<Client> {
     let url = Url::split(url.trim())?;
-    let certificates = tls.map(Tls::certificates);
-    if url.scheme.ends_with("ss") || url.scheme == "valkeys" {
-        // An error means that the application has chosen a provider already.
-        #[allow(deprecated, reason = "the other provider needs a long C build")]
-        let _ = rustls::crypto::ring::default_provider().install_default();
-    } else if tls.is_some() {
-        return Err(
-            "certificates were given, but the URL has no TLS: begin it with `rediss`".into()
-        );
-    }
+    let certificates =
+        Tls::for_url(tls.cloned(), matches!(url.scheme, "rediss" | "valkeys"), "rediss")?
+            .map(certificates);
     if url.is_sentinel {
         return sentinel(&url, certificates);
     }

@@ -13,9 +13,9 @@ use source::PubSubSource;
 use super::gather::Gather;
 use super::link::{DEFAULT_TIMEOUT, Link};
 use super::server::Target;
-use super::{Client, Tls, url};
+use super::{Client, url};
 use crate::adapter::{BoxSource, Outgoing, Source, Subscription, check_durations};
-use crate::{Bus, Capabilities, PublishError, Result, Retries};
+use crate::{Bus, Capabilities, PublishError, Result, Retries, Tls};
 
 /// A bus on Redis Pub/Sub. It keeps nothing and never retries, and every replica gets every message.
 ///
@@ -89,6 +89,14 @@ impl Bus for RedisPubSub {
 
     fn matches(&self, pattern: &str, channel: &str) -> bool {
         glob::matches(pattern.as_bytes(), channel.as_bytes())
+    }
+
+    fn system(&self) -> &'static str {
+        "redis"
+    }
+
+    fn has_headers(&self) -> bool {
+        self.options.envelope
     }
 
     async fn close(&self) {

@@ -61,7 +61,9 @@ impl PubSubSource {
             redis::RedisResult::Ok(connection)
         };
         let subscribed = within(self.link.timeout, subscribing).await;
-        Ok(subscribed.map_err(|cause| format!("cannot subscribe on {}: {cause}", self.link.target.describe()))?)
+        Ok(subscribed.map_err(|cause| {
+            format!("cannot subscribe on {}: {cause}", self.link.target.describe())
+        })?)
     }
 
     async fn receive(&self, messages: PubSubStream, inbox: &Inbox<()>) -> Result<()> {
@@ -77,7 +79,9 @@ impl PubSubSource {
             let deliveries: Vec<_> = fitting
                 .map(|it| Delivery { message: self.message(it, now), receipt: () })
                 .collect();
-            self.dropped.fetch_add((batch.len() - deliveries.len()) as u64, Ordering::Relaxed);
+            let dropped = batch.len() - deliveries.len();
+            self.dropped.fetch_add(dropped as u64, Ordering::Relaxed);
+            inbox.count_dropped(dropped);
             inbox.push(deliveries);
         }
         Err("Redis closed the connection, and messages are lost until it is back".into())

@@ -9,16 +9,13 @@ use super::Shared;
 use super::entry::{self, Fields, Layout, write_fields};
 use super::id::EntryId;
 use super::keys::{self, Keys};
-use crate::adapter::{Counts, Decide, Fate, Subscription};
+use crate::adapter::{Counts, Decide, Fate, Subscription, next_page_size};
 use crate::redis::fault::Fault;
 use crate::redis::link::{Script, script};
 use crate::{DeadLetter, Result};
 
 static COUNT: Script = script!("scripts/count.lua");
 static REDRIVE: Script = script!("scripts/redrive.lua");
-
-const MAX_PAGE: usize = 500;
-const PAGE_BYTES: usize = 4 * 1024 * 1024;
 
 impl Shared {
     pub(super) async fn count(&self, subscription: &Subscription) -> Result<Counts> {
@@ -49,7 +46,8 @@ impl Shared {
         };
         let owners: Vec<_> = subscriptions.iter().map(owner).collect();
 
-        let (mut after, mut page_size, mut stopped) = (EntryId::default(), 8, false);
+        let (mut after, mut page_size, mut stopped) =
+            (EntryId::default(), next_page_size(0, 0), false);
         while after < last && !stopped {
             let range = cmd("XRANGE")
                 .arg(dead)
@@ -100,7 +98,7 @@ impl Shared {
             if !purges.is_empty() {
                 self.link.query::<()>(cmd("XDEL").arg(dead).arg(purges)).await?;
             }
-            page_size = (PAGE_BYTES / largest).clamp(1, MAX_PAGE).min(page_size * 4);
+            page_size = next_page_size(page_size, largest);
         }
         Ok(true)
     }

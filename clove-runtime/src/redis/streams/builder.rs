@@ -6,8 +6,8 @@ use std::time::Duration;
 use super::RedisStreams;
 use super::entry::FIELDS;
 use crate::redis::link::{DEFAULT_TIMEOUT, Link};
-use crate::redis::{Client, Tls, url};
-use crate::{Result, Retries};
+use crate::redis::{Client, url};
+use crate::{Result, Retries, Tls};
 
 pub(super) struct Options {
     pub(super) prefix: String,

@@ -104,6 +104,10 @@ impl Bus for RedisStreams {
         self.shared.count(subscription).await
     }
 
+    fn system(&self) -> &'static str {
+        "redis"
+    }
+
     async fn close(&self) {
         if let Some(trimmer) = &self.shared.trimmer {
             trimmer.finish().await;

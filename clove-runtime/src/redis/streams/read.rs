@@ -149,10 +149,15 @@ impl StreamSource {
         let mut unfit = Vec::new();
         inbox.push(deliveries.into_iter().filter_map(|delivery| {
             let flaw = self.layout.flaw(&delivery.receipt).map(|reason| (reason, 0));
-            let Some(verdict) = flaw.or_else(|| self.cap.exceeded(delivery.receipt.deliveries)) else { return Some(delivery) };
+            let Some(verdict) = flaw.or_else(|| self.cap.exceeded(delivery.receipt.deliveries))
+            else {
+                return Some(delivery);
+            };
             unfit.push((delivery, verdict));
             None
         }));
-        unfit.into_iter().for_each(|(delivery, (reason, failures))| inbox.reject(delivery, &reason, failures));
+        unfit
+            .into_iter()
+            .for_each(|(delivery, (reason, failures))| inbox.reject(delivery, &reason, failures));
     }
 }

@@ -58,21 +58,35 @@ impl StreamSource {
     }
 
     /// Takes up to `room` entries, or with `None` one suspect. Returns whether it found any.
-    pub(super) async fn claim(&self, lane: Lane, room: Option<usize>, inbox: &Inbox<Receipt>) -> Result<bool> {
+    pub(super) async fn claim(
+        &self,
+        lane: Lane,
+        room: Option<usize>,
+        inbox: &Inbox<Receipt>,
+    ) -> Result<bool> {
         let _claiming = self.recovery.claiming.lock().await;
         let options = &self.bus.options;
         // Their leases may have lapsed during an outage.
-        let held: Vec<_> = inbox.held().iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
+        let held: Vec<_> =
+            inbox.held().iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
         let reply = self.bus.link.run(&CLAIM, 1, |command| {
-            self.identify(command.arg(self.keys.of(lane))).arg(options.claim_idle.as_millis()).arg(room.unwrap_or(1));
-            command.arg(self.cap.trusted_deliveries()).arg(options.max_deliveries).arg(room.is_none()).arg(&held)
+            self.identify(command.arg(self.keys.of(lane)))
+                .arg(options.claim_idle.as_millis())
+                .arg(room.unwrap_or(1));
+            command
+                .arg(self.cap.trusted_deliveries())
+                .arg(options.max_deliveries)
+                .arg(room.is_none())
+                .arg(&held)
         });
         let (entries, deleted, suspect_is_next): (Vec<Value>, u64, bool) = reply.await?;
         self.count_deleted(lane, deleted);
 
         let read = |claimed: Value| {
             let mut parts = claimed.into_sequence().ok()?.into_iter();
-            let (entry, Value::Int(deliveries)) = (parts.next()?, parts.next()?) else { return None };
+            let (entry, Value::Int(deliveries)) = (parts.next()?, parts.next()?) else {
+                return None;
+            };
             self.layout.read(lane, entry, deliveries.try_into().unwrap_or(u32::MAX))
         };
         let deliveries: Vec<_> = entries.into_iter().filter_map(read).collect();
@@ -100,15 +114,24 @@ impl StreamSource {
     /// Hands back what Redis delivered to this process in a reply that never arrived.
     pub(super) async fn release_lost_reads(&self, inbox: &Inbox<Receipt>) -> Result<()> {
         let _claiming = self.recovery.claiming.lock().await;
-        let held: HashSet<_> = inbox.held().iter().map(|receipt| (receipt.lane, receipt.id)).collect();
+        let held: HashSet<_> =
+            inbox.held().iter().map(|receipt| (receipt.lane, receipt.id)).collect();
         let mut lost = Vec::new();
         for lane in LANES {
             let mut command = redis::cmd("XPENDING");
-            command.arg(self.keys.of(lane)).arg(self.group()).arg("-").arg("+").arg(held.len() + 10_000);
-            let pending: Vec<(EntryId, Value, u64, u32)> = self.bus.link.query(command.arg(&self.bus.options.consumer)).await?;
+            command
+                .arg(self.keys.of(lane))
+                .arg(self.group())
+                .arg("-")
+                .arg("+")
+                .arg(held.len() + 10_000);
+            let pending: Vec<(EntryId, Value, u64, u32)> =
+                self.bus.link.query(command.arg(&self.bus.options.consumer)).await?;
             // Older ones are from a process that had this name before, and their deliveries count.
             let is_ours = |idle| Duration::from_millis(idle) <= self.joined.elapsed();
-            let unheld = pending.into_iter().filter(|(id, _, idle, _)| is_ours(*idle) && !held.contains(&(lane, *id)));
+            let unheld = pending
+                .into_iter()
+                .filter(|(id, _, idle, _)| is_ours(*idle) && !held.contains(&(lane, *id)));
             lost.extend(unheld.map(|(id, _, _, deliveries)| Receipt::new(lane, id, deliveries)));
         }
         if lost.is_empty() { Ok(()) } else { self.release(&lost).await }

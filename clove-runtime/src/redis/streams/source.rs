@@ -240,7 +240,8 @@ impl Source for StreamSource {
     }
 
     async fn read_suspect(&self, inbox: &Inbox<Receipt>) -> Result<bool> {
-        Ok(self.claim(Lane::Channel, None, inbox).await? || self.claim(Lane::Retry, None, inbox).await?)
+        Ok(self.claim(Lane::Channel, None, inbox).await?
+            || self.claim(Lane::Retry, None, inbox).await?)
     }
 
     async fn close(&self) -> Result<()> {

@@ -1,0 +1,124 @@
+//! The dead-letter stream, and the counts.
+
+use futures_util::future::try_join_all;
+
+use super::names::{DEAD_STREAM, LANES, Lane, Names, RETRY_STREAM};
+use super::store::{Body, Stored};
+use super::{Shared, wire};
+use crate::adapter::{Counts, Decide, Fate, Subscription, carried, next_page_size};
+use crate::{Message, Result};
+
+pub(super) async fn count(bus: &Shared, subscription: &Subscription) -> Result<Counts> {
+    let (names, mut lanes) = (Names::new(&bus.options, subscription), [(0, 0); 4]);
+    for lane in LANES {
+        let stream = if lane == Lane::Main {
+            bus.find_stream(&names.filter).await?
+        } else {
+            Some(RETRY_STREAM.to_owned())
+        };
+        if let Some(stream) = stream
+            && let Some(info) = bus.consumer_info(&stream, &names.consumer(lane)).await?
+        {
+            lanes[lane as usize] = (info.num_pending, info.num_ack_pending);
+        }
+    }
+    let [main, due, delayed, suspect] = lanes;
+    let dead = bus.stream_info(DEAD_STREAM, Some(&names.dead())).await?;
+    let mut counts = Counts::default();
+    (counts.backlog, counts.pending) =
+        (Some(main.0 + due.0 + suspect.0), Some(main.1 + due.1 + suspect.1));
+    (counts.delayed, counts.dead) = (
+        Some(delayed.0 + delayed.1),
+        Some(dead.map_or(0, |info| info.state.subjects.values().sum())),
+    );
+    Ok(counts)
+}
+
+pub(super) async fn visit(
+    bus: &Shared,
+    subscriptions: &[Subscription],
+    decide: Decide<'_>,
+) -> Result<()> {
+    let Some(last) = bus.stream_info(DEAD_STREAM, None).await?.map(|info| info.state.last_seq)
+    else {
+        return Ok(());
+    };
+    for subscription in subscriptions {
+        let names = Names::new(&bus.options, subscription);
+        let (mut next, mut page_size, mut stopped) = (1, 1, false);
+        loop {
+            let page = page(bus, &names.dead(), next, page_size, last).await?;
+            let Some(end) = page.last() else { break };
+            next = end.sequence + 1;
+            page_size = next_page_size(
+                page.len(),
+                page.iter().map(|stored| stored.body.len()).max().unwrap_or(0),
+            );
+            let mut changes = Vec::new();
+            for stored in page {
+                let (headers, _) = wire::decode_raw(&stored.header_block);
+                let body = bus.body_of(&headers, stored.body).await?;
+                let (letter, message) =
+                    carried::dead_letter(Message::new(subscription, body.bytes.clone()), headers);
+                let unique = format!("redrive/{}/{}", stored.sequence, stored.time);
+                match decide(subscription, letter) {
+                    Fate::Keep => {}
+                    Fate::Stop => stopped = true,
+                    fate => changes.push(remove(
+                        bus,
+                        &names,
+                        stored.sequence,
+                        body,
+                        (fate == Fate::Redrive).then_some((message, unique)),
+                    )),
+                }
+                if stopped {
+                    break;
+                }
+            }
+            try_join_all(changes).await?;
+            if stopped {
+                return Ok(());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Asks for the next letter from each of several sequences at once. It needs no consumer.
+async fn page(
+    bus: &Shared,
+    subject: &str,
+    from: u64,
+    size: usize,
+    last: u64,
+) -> Result<Vec<Stored>> {
+    let lookups =
+        (from..=last).take(size).map(|sequence| bus.stored(DEAD_STREAM, sequence, Some(subject)));
+    let mut page: Vec<_> = try_join_all(lookups)
+        .await?
+        .into_iter()
+        .flatten()
+        .filter(|it| it.sequence <= last)
+        .collect();
+    page.dedup_by_key(|stored| stored.sequence);
+    Ok(page)
+}
+
+async fn remove(
+    bus: &Shared,
+    names: &Names,
+    sequence: u64,
+    body: Body,
+    redrive: Option<(Message, String)>,
+) -> Result<()> {
+    if let Some((message, unique)) = redrive {
+        bus.write_copy(&names.subject(Lane::Due), carried::copy(&message, 0), body, &unique)
+            .await?;
+        return bus.delete_dead(sequence).await;
+    }
+    for sequence in [sequence].into_iter().chain(body.kept_at) {
+        bus.delete_dead(sequence).await?;
+    }
+    Ok(())
+}

@@ -1,0 +1,216 @@
+//! JetStream's requests and replies, each with a deadline.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+use std::{error, fmt};
+
+use async_nats::connection::State;
+use async_nats::{Client, HeaderMap, Request, RequestErrorKind, Subject};
+use bytes::Bytes;
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use tokio::sync::Mutex;
+use tokio::time::{Instant, timeout, timeout_at};
+
+use crate::Result;
+
+/// Why a request has no result.
+#[derive(Debug)]
+pub(super) enum Fault {
+    /// No stream or consumer has that subject.
+    NoResponders,
+    /// It is over the server's `max_payload`, and was not sent.
+    TooLarge(usize),
+    Refused {
+        code: u16,
+        description: String,
+    },
+    /// It may have taken effect.
+    NoAnswer(String),
+}
+
+impl Fault {
+    pub(super) fn is_not_found(&self) -> bool {
+        matches!(self, Self::Refused { code: 404, .. })
+    }
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::NoResponders => f.write_str("JetStream has no stream or consumer there"),
+            Self::TooLarge(limit) => write!(
+                f,
+                "it is too large: with its headers it is over the server's `max_payload` of {limit} bytes"
+            ),
+            Self::Refused { description, .. } => write!(f, "JetStream refused: {description}"),
+            Self::NoAnswer(text) => f.write_str(text),
+        }
+    }
+}
+
+impl error::Error for Fault {}
+
+pub(super) struct Api {
+    pub(super) client: Client,
+    timeout: Duration,
+    /// Locked while a silent connection is being tested.
+    probing: Arc<Mutex<()>>,
+}
+
+#[derive(Deserialize)]
+struct Refusal {
+    code: u16,
+    #[serde(default)]
+    description: String,
+}
+
+/// An ordinary subscriber may answer a publish too. This tells a stream's answer from that.
+#[derive(Deserialize)]
+struct Stored {
+    seq: u64,
+}
+
+impl Api {
+    pub(super) fn new(client: Client, timeout: Duration) -> Self {
+        Self { client, timeout, probing: Arc::default() }
+    }
+
+    pub(super) fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout
+    }
+
+    pub(super) fn check_connected(&self) -> Result<()> {
+        if self.client.connection_state() == State::Connected {
+            Ok(())
+        } else {
+            Err("the connection to NATS is down".into())
+        }
+    }
+
+    /// How many times the client has connected. Whatever was on its way is lost at each change.
+    pub(super) fn connections(&self) -> u64 {
+        self.client.statistics().connects.load(Relaxed)
+    }
+
+    pub(super) async fn call<T: DeserializeOwned>(
+        &self,
+        operation: &str,
+        body: Option<Value>,
+    ) -> Result<T, Fault> {
+        let request =
+            Request::new().payload(body.map(|body| body.to_string()).unwrap_or_default().into());
+        parse(&self.request(format!("$JS.API.{operation}").into(), request, self.deadline()).await?)
+    }
+
+    /// Like `call`, with `None` for what does not exist.
+    pub(super) async fn find<T: DeserializeOwned>(
+        &self,
+        operation: &str,
+        body: Option<Value>,
+    ) -> Result<Option<T>, Fault> {
+        match self.call(operation, body).await {
+            Err(fault) if fault.is_not_found() => Ok(None),
+            found => found.map(Some),
+        }
+    }
+
+    /// Returns the message's sequence in its stream.
+    pub(super) async fn store(
+        &self,
+        subject: &str,
+        headers: Option<HeaderMap>,
+        body: Bytes,
+        deadline: Instant,
+    ) -> Result<u64, Fault> {
+        let mut request = Request::new().payload(body);
+        request.headers = headers;
+        parse::<Stored>(&self.request(subject.into(), request, deadline).await?)
+            .map(|stored| stored.seq)
+    }
+
+    /// Sends each of these to a delivery's ack subject. A consumer takes them in order, so its answer to
+    /// the last covers all.
+    pub(super) async fn signal(&self, signals: Vec<(Subject, Bytes)>) -> Result<(), Fault> {
+        let (deadline, connections, mut signals) =
+            (self.deadline(), self.connections(), signals.into_iter());
+        let Some((last_subject, last)) = signals.next_back() else { return Ok(()) };
+        let sending = async {
+            for (subject, signal) in signals {
+                self.client
+                    .publish(subject, signal)
+                    .await
+                    .map_err(|error| Fault::NoAnswer(error.to_string()))?;
+            }
+            Ok(())
+        };
+        timeout_at(deadline, sending).await.map_err(|_| self.silence())??;
+        match self.request(last_subject, Request::new().payload(last), deadline).await {
+            _ if connections != self.connections() => {
+                Err(Fault::NoAnswer("the connection to NATS was lost".to_owned()))
+            }
+            // A consumer that is gone waits for nothing.
+            Ok(_) | Err(Fault::NoResponders) => Ok(()),
+            Err(fault) => Err(fault),
+        }
+    }
+
+    async fn request(
+        &self,
+        subject: Subject,
+        request: Request,
+        deadline: Instant,
+    ) -> Result<Bytes, Fault> {
+        let connections = self.connections();
+        let reply =
+            timeout_at(deadline, self.client.send_request(subject, request.timeout(None))).await;
+        match reply.map(|reply| reply.map_err(|error| (error.kind(), error))) {
+            Ok(Ok(message)) => Ok(message.payload),
+            Ok(Err((RequestErrorKind::NoResponders, _))) => Err(Fault::NoResponders),
+            Ok(Err((RequestErrorKind::MaxPayloadExceeded, _))) => {
+                Err(Fault::TooLarge(self.client.max_payload()))
+            }
+            Ok(Err((_, error))) => {
+                Err(Fault::NoAnswer(format!("the request to NATS failed: {error}")))
+            }
+            Err(_) => {
+                self.reconnect_if_silent(connections);
+                Err(self.silence())
+            }
+        }
+    }
+
+    /// The client takes minutes to notice a dead link. One slow stream is no reason to drop a live one.
+    fn reconnect_if_silent(&self, connections: u64) {
+        if connections != self.connections() || self.check_connected().is_err() {
+            return;
+        }
+        let Ok(probing) = Arc::clone(&self.probing).try_lock_owned() else { return };
+        let (client, limit) = (self.client.clone(), self.timeout);
+        tokio::spawn(async move {
+            // The server itself answers at once that nobody listens there.
+            if timeout(limit / 2, client.request(client.new_inbox(), Bytes::new())).await.is_err() {
+                let _ = timeout(limit, client.force_reconnect()).await;
+            }
+            drop(probing);
+        });
+    }
+
+    fn silence(&self) -> Fault {
+        Fault::NoAnswer(format!("NATS did not answer within {:?}", self.timeout))
+    }
+}
+
+fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Fault> {
+    #[derive(Deserialize)]
+    struct Failed {
+        error: Refusal,
+    }
+    if let Ok(Failed { error: Refusal { code, description } }) = serde_json::from_slice(reply) {
+        return Err(Fault::Refused { code, description });
+    }
+    serde_json::from_slice(reply)
+        .map_err(|_| Fault::NoAnswer("something other than JetStream answered".to_owned()))
+}

@@ -1,0 +1,236 @@
+//! Finds or creates streams and consumers.
+
+use std::time::Duration;
+
+use serde::Deserialize;
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+
+use super::Shared;
+use super::names::{self, DEAD_ROOT, DEAD_STREAM, Lane, Names, RETRY_ROOT, RETRY_STREAM};
+use crate::Result;
+
+const MAX_KNOWN_SUBJECTS: usize = 4096;
+const FIX: &str = "create it, or let Clove do so with `declare(true)`";
+
+#[derive(Deserialize)]
+pub(super) struct ConsumerInfo {
+    config: Value,
+    pub(super) delivered: Sequence,
+    pub(super) ack_floor: Sequence,
+    pub(super) num_pending: u64,
+    pub(super) num_ack_pending: u64,
+}
+
+#[derive(Deserialize)]
+pub(super) struct Sequence {
+    pub(super) stream_seq: u64,
+}
+
+impl ConsumerInfo {
+    pub(super) fn ack_wait(&self) -> Option<Duration> {
+        self.config["ack_wait"].as_u64().map(Duration::from_nanos)
+    }
+
+    /// Everything in the stream up to here is settled, or was never the consumer's.
+    pub(super) fn finished(&self) -> u64 {
+        if self.num_ack_pending == 0 {
+            self.delivered.stream_seq
+        } else {
+            self.ack_floor.stream_seq
+        }
+    }
+}
+
+#[derive(Deserialize)]
+pub(super) struct StreamInfo {
+    pub(super) created: String,
+    pub(super) state: StreamState,
+}
+
+#[derive(Deserialize)]
+pub(super) struct StreamState {
+    pub(super) last_seq: u64,
+    #[serde(default)]
+    pub(super) subjects: std::collections::HashMap<String, u64>,
+}
+
+/// Where a consumer that has to be created starts.
+pub(super) enum Start {
+    New,
+    After(u64),
+}
+
+impl Shared {
+    /// The stream that has `subject`, if there is exactly one.
+    pub(super) async fn find_stream(&self, subject: &str) -> Result<Option<String>> {
+        #[derive(Deserialize)]
+        struct Found {
+            streams: Option<Vec<String>>,
+        }
+        let found: Found =
+            self.api.call("STREAM.NAMES", Some(json!({ "subject": subject }))).await?;
+        let mut streams = found.streams.unwrap_or_default();
+        streams.retain(|name| name != RETRY_STREAM && name != DEAD_STREAM);
+        match streams.len() {
+            0 | 1 => Ok(streams.pop()),
+            _ => Err(format!("{subject:?} spans the streams {streams:?}, and a consumer reads one: narrow the pattern").into()),
+        }
+    }
+
+    /// The stream that has `subject`. If none does, one is made for every subject with its first token,
+    /// which no two applications can disagree about.
+    pub(super) async fn stream_for(&self, subject: &str) -> Result<String> {
+        let token = subject.split('.').next().unwrap_or_default();
+        if token == "*" || token == ">" {
+            let fix = "begin the pattern with a fixed token, or give the bus a `prefix`";
+            return Err(format!(
+                "{subject:?} could span several streams, and a consumer reads one: {fix}"
+            )
+            .into());
+        }
+        if let Some(stream) = self.find_stream(subject).await? {
+            return Ok(stream);
+        }
+        if !self.options.declare {
+            return Err(format!("no stream has the subject {subject:?}: {FIX}").into());
+        }
+        let name = names::stream_name(token);
+        self.create_stream(&name, json!([token, format!("{token}.>")]), "limits").await.map_err(|error| {
+            format!("no stream has the subject {subject:?}, and {error}. Add the subject to the stream that has its neighbours")
+        })?;
+        Ok(name)
+    }
+
+    pub(super) fn has_stream(&self, subject: &str) -> bool {
+        let streamed = self.streamed.lock();
+        streamed.contains(subject)
+            || subject.find('.').is_some_and(|dot| streamed.contains(&subject[..=dot]))
+    }
+
+    pub(super) async fn ensure_stream(&self, subject: &str) -> Result<()> {
+        let stream = self.stream_for(subject).await?;
+        let token = subject.find('.').filter(|&dot| stream == names::stream_name(&subject[..dot]));
+        let mut streamed = self.streamed.lock();
+        if streamed.len() >= MAX_KNOWN_SUBJECTS {
+            streamed.clear();
+        }
+        streamed.insert(token.map_or(subject, |dot| &subject[..=dot]).to_owned());
+        Ok(())
+    }
+
+    pub(super) async fn own_streams(&self) -> Result<()> {
+        for (name, root, retention) in
+            [(RETRY_STREAM, RETRY_ROOT, "workqueue"), (DEAD_STREAM, DEAD_ROOT, "limits")]
+        {
+            match self.stream_info(name, None).await? {
+                Some(_) => {}
+                None if self.options.declare => {
+                    self.create_stream(name, json!([format!("{root}.>")]), retention).await?
+                }
+                None => return Err(format!("there is no stream {name:?}: {FIX}").into()),
+            }
+        }
+        Ok(())
+    }
+
+    async fn create_stream(&self, name: &str, subjects: Value, retention: &str) -> Result<()> {
+        // With `discard: new`, a limit that an operator adds later refuses writes, and drops nothing.
+        let config = json!({
+            "name": name, "subjects": subjects, "retention": retention,
+            "storage": "file", "discard": "new", "num_replicas": self.options.replicas,
+        });
+        let created =
+            self.api.call::<IgnoredAny>(&format!("STREAM.CREATE.{name}"), Some(config)).await;
+        match created {
+            // Another process may have just made it.
+            Err(fault) if self.stream_info(name, None).await?.is_none() => {
+                Err(format!("the stream {name:?} cannot be created: {fault}").into())
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// With `count`, its state has the number of messages on that subject.
+    pub(super) async fn stream_info(
+        &self,
+        name: &str,
+        count: Option<&str>,
+    ) -> Result<Option<StreamInfo>> {
+        Ok(self
+            .api
+            .find(
+                &format!("STREAM.INFO.{name}"),
+                count.map(|subject| json!({ "subjects_filter": subject })),
+            )
+            .await?)
+    }
+
+    pub(super) async fn consumer_info(
+        &self,
+        stream: &str,
+        name: &str,
+    ) -> Result<Option<ConsumerInfo>> {
+        Ok(self.api.find(&format!("CONSUMER.INFO.{stream}.{name}"), None).await?)
+    }
+
+    /// Finds the lane's consumer and checks it, or creates it.
+    pub(super) async fn consumer(
+        &self,
+        stream: &str,
+        names: &Names,
+        lane: Lane,
+        start: Start,
+    ) -> Result<ConsumerInfo> {
+        let (name, filter, ack_wait) =
+            (names.consumer(lane), names.subject(lane), self.options.ack_wait);
+        let mut config = match self.consumer_info(stream, &name).await? {
+            Some(existing) => {
+                check(&existing.config, &filter).map_err(|flaw| {
+                    format!("the consumer {name:?} on {stream:?} {flaw}: correct it, or delete it")
+                })?;
+                if !self.options.declare || existing.ack_wait() == Some(ack_wait) {
+                    return Ok(existing);
+                }
+                existing.config
+            }
+            None if !self.options.declare => {
+                return Err(format!("the stream {stream:?} has no consumer {name:?}: {FIX}").into());
+            }
+            // Every waiting retry counts as unacked, so there is no cap on those.
+            None => {
+                let mut config = json!({ "durable_name": name, "filter_subject": filter, "ack_policy": "explicit", "max_ack_pending": -1 });
+                config["deliver_policy"] = match start {
+                    Start::New => "new",
+                    Start::After(0) => "all",
+                    Start::After(sequence) => {
+                        config["opt_start_seq"] = (sequence + 1).into();
+                        "by_start_sequence"
+                    }
+                }
+                .into();
+                config
+            }
+        };
+        config["ack_wait"] = (ack_wait.as_nanos() as u64).into();
+        let request = json!({ "stream_name": stream, "config": config });
+        let created =
+            self.api.call(&format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"), Some(request)).await;
+        Ok(created.map_err(|fault| {
+            format!("the consumer {name:?} cannot be created on {stream:?}: {fault}")
+        })?)
+    }
+}
+
+fn check(config: &Value, filter: &str) -> Result<(), String> {
+    if config["filter_subject"] != filter {
+        Err(format!("has the filter {}, and not {filter:?}", config["filter_subject"]))
+    } else if config["ack_policy"] != "explicit" || !config["deliver_subject"].is_null() {
+        Err("is not a pull consumer with explicit acks".to_owned())
+    } else if config["max_deliver"].as_i64().is_some_and(|limit| limit > 0) {
+        Err("has a `max_deliver`, past which messages would be dropped without a dead letter"
+            .to_owned())
+    } else {
+        Ok(())
+    }
+}
