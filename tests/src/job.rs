@@ -10,6 +10,8 @@ pub struct Job {
     pub n: u32,
     /// How many attempts fail.
     pub fails: u32,
+    /// With this, those attempts ask for a retry after so many seconds.
+    pub retry_after: Option<u64>,
     pub sleep_ms: u64,
     pub rejects: bool,
     pub panics: bool,
@@ -51,7 +53,9 @@ impl Job {
         }
         assert!(!self.panics, "job {} panicked", self.n);
         if message.failures() < self.fails {
-            return Err("boom".into());
+            return Err(self.retry_after.map_or("boom".into(), |seconds| {
+                retry_after(Duration::from_secs(seconds), "slow down")
+            }));
         }
         if self.rejects { Err(reject("unknown tenant")) } else { Ok(()) }
     }

@@ -9,6 +9,7 @@ mod services {
     pub mod journal;
 }
 pub mod consumers {
+    mod batches;
     mod jobs;
     pub mod payloads;
 }

@@ -105,11 +105,7 @@ async fn a_message_that_kills_its_process_takes_no_neighbour(broker: Broker) {
 
 async fn sigterm_finishes_what_runs_and_repeats_nothing(broker: Broker) {
     // Nothing can come back by a lease running out.
-    let workers = Workers::new(
-        WORKER,
-        Tuning { lease_ms: 600_000, timeout_ms: 20_000, ..Tuning::default() },
-        &["jobs/parallel"],
-    );
+    let workers = Workers::new(WORKER, Tuning::patient(), &["jobs/parallel"]);
     let (mut first, app) = (
         workers.start(&broker.url()).await,
         producer(connect(&broker).await, &["jobs/parallel"]).await,
@@ -232,7 +228,8 @@ async fn a_delayed_retry_outlives_its_process(broker: Broker) {
 }
 
 async fn retries_are_never_early_and_a_burst_drains(broker: Broker) {
-    let app = start(connect(&broker).await, &["jobs/delayed"]).await;
+    let app =
+        start(Tuning::patient().connect(&broker.url()).await.unwrap(), &["jobs/delayed"]).await;
     let ctx = app.ctx();
     futures_util::future::try_join_all(
         (0..500).map(|n| ctx.bus.events.publish("work", &Job::new(n).failing(1)).into_future()),
@@ -263,7 +260,7 @@ async fn stall_with_messages_read_ahead(
     broker: &Broker,
     stall_ms: u64,
 ) -> clove_runtime::App<clove_tests::Ctx> {
-    let tuning = Tuning { lease_ms: 600_000, timeout_ms: 20_000, ..Tuning::default() };
+    let tuning = Tuning::patient();
     let app = start(tuning.connect(&broker.url()).await.unwrap(), &["jobs/email"]).await;
     app.ctx().journal.pause(true);
     publish(
@@ -279,7 +276,7 @@ async fn stall_with_messages_read_ahead(
 
 async fn a_stuck_replica_hands_back_what_it_has_not_started(broker: Broker) {
     let stuck = stall_with_messages_read_ahead(&broker, 600_000).await;
-    let tuning = Tuning { lease_ms: 600_000, timeout_ms: 20_000, max_deliveries: 3 };
+    let tuning = Tuning::patient();
     let idle = start(tuning.connect(&broker.url()).await.unwrap(), &["jobs/email"]).await;
     let count = async || {
         stuck.ctx().journal.succeeded().len() + idle.ctx().journal.succeeded().len() == 399

@@ -181,3 +181,38 @@ async fn failures_are_logged_in_a_span_at_a_bounded_rate() {
     let failures = logs.lines_with("rejected: boom");
     assert!(failures[0].contains("ERROR") && failures.len() < 100, "{} lines", failures.len());
 }
+
+#[tokio::test]
+async fn retry_after_replaces_the_backoff_and_spends_an_attempt() {
+    let asking = |seconds| Job { retry_after: Some(seconds), ..Job::new(1).failing(9) };
+    let outcome = verdict("work", "delayed", asking(90), 0).await;
+    assert!(
+        matches!(outcome, Outcome::Retry { delay, failures: 1, .. } if delay == ms(90_000)),
+        "{outcome:?}"
+    );
+    assert_eq!(
+        verdict("work", "delayed", asking(90), 3).await,
+        rejected("Retries exhausted after 4 attempt(s): slow down", 4)
+    );
+    assert_contains!(
+        format!("{:?}", verdict("work", "delayed", asking(u64::MAX), 0).await),
+        "Reject",
+        "30 days"
+    );
+}
+
+#[tokio::test(start_paused = true)]
+async fn retry_after_is_kept_even_by_a_bus_that_cannot_delay() {
+    for retries in [Retries::Delayed, Retries::Immediate] {
+        let app = start(
+            MemoryBus::new().with_capabilities(Capabilities { retries, patterns: false }),
+            &["jobs/billing"],
+        )
+        .await;
+        publish(&app, "orders.created", [Job { retry_after: Some(7), ..Job::new(1).failing(1) }])
+            .await;
+        app.drain().await;
+        let runs = app.ctx().journal.runs();
+        assert_eq!(runs[1].at - runs[0].at, ms(7000));
+    }
+}

@@ -68,19 +68,22 @@ async fn main() {
 
     let (confirmed, (faults, memory)) =
         tokio::join!(publish_all(&app, &options), inject_faults(&mut replicas, &options));
-    // A message between two of a broker's queues can be in neither count.
-    let mut journal_size = u64::MAX;
-    loop {
-        let size = workers.journal().metadata().unwrap().len();
-        if std::mem::replace(&mut journal_size, size) == size {
-            wait_until_settled(&app).await;
-            if workers.journal().metadata().unwrap().len() == size {
-                break;
-            }
-        }
+    // Not every broker can say what it has pending, so the end is when all is accounted for, or when
+    // nothing has happened for longer than any lease.
+    let (mut journal_size, mut grew_at) = (0, Instant::now());
+    let tally = loop {
         sleep(ms(2000)).await;
-    }
-    let tally = audit(&app, &workers, &confirmed, &faults, options.seed).await;
+        let size = workers.journal().metadata().unwrap().len();
+        if std::mem::replace(&mut journal_size, size) != size {
+            grew_at = Instant::now();
+            continue;
+        }
+        wait_until_settled(&app).await;
+        let tally = audit(&app, &workers, &confirmed, &faults, options.seed).await;
+        if tally.lost == 0 || grew_at.elapsed() > ms(60_000) {
+            break tally;
+        }
+    };
 
     let peak = |samples: &[u64]| samples.iter().max().unwrap_or(&0) / 1024;
     let (early, late) = memory.split_at(memory.len() / 2);

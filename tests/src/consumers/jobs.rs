@@ -23,6 +23,8 @@ consumers! {
     limited(channel = "work", subscription = "limited", timeout = "5s", retry(attempts = 2));
     hash(channel = pattern("orders.#"), subscription = "hash");
     star(channel = pattern("orders.*"), subscription = "star");
+    tail(channel = pattern("orders.>"), subscription = "tail");
+    spaced(channel = literal("two words.*"), subscription = "spaced");
     exact(channel = literal("user.#1"), subscription = "exact");
     braces_a(channel = "{t}.a", subscription = "braces", retry(attempts = 2, backoff(base = "20ms")));
     braces_b(channel = "a}b", subscription = "braces", retry(attempts = 2, backoff(base = "20ms")));

@@ -24,6 +24,7 @@ pub struct Run {
 pub struct Journal {
     runs: Mutex<Vec<Run>>,
     succeeded: Mutex<Vec<u32>>,
+    pub batches: Mutex<Vec<Vec<u32>>>,
     running: AtomicUsize,
     most_running: AtomicUsize,
     paused: watch::Sender<bool>,

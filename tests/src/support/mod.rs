@@ -69,6 +69,20 @@ pub async fn wait_for_dead(app: &App<Ctx>, count: u64) -> Vec<DeadLetter> {
     app.dead_letters().list().await.unwrap()
 }
 
+/// One of each verdict, numbered from `first`, with publishes repeated until they are confirmed.
+pub async fn works(app: &App<Ctx>, channel: &str, first: u32) {
+    let dead = app.dead_letters().count().await.unwrap_or(0);
+    for job in [Job::new(first), Job::new(first + 1).failing(1), Job::new(first + 2).rejecting()] {
+        eventually("a publish", async || app.ctx().bus.events.publish(channel, &job).await.is_ok())
+            .await;
+    }
+    app.ctx().journal.wait_for_success(first).await;
+    app.ctx().journal.wait_for_success(first + 1).await;
+    wait_for_dead(app, dead + 1).await;
+    wait_until_settled(app).await;
+    wait_for_state(app, State::Consuming).await;
+}
+
 pub fn sorted(mut numbers: Vec<u32>) -> Vec<u32> {
     numbers.sort_unstable();
     numbers
@@ -79,6 +93,8 @@ pub fn sorted(mut numbers: Vec<u32>) -> Vec<u32> {
 macro_rules! on_every_broker {
     ($($test:ident,)*) => {
         $crate::on_every_broker!(@on redis Redis $($test)*);
+        $crate::on_every_broker!(@on rabbit Rabbit $($test)*);
+        $crate::on_every_broker!(@on nats Nats $($test)*);
     };
     (@on $module:ident $kind:ident $($test:ident)*) => {
         mod $module {$(

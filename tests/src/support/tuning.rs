@@ -1,3 +1,5 @@
+use clove_runtime::amqp::{RabbitMq, RabbitMqBuilder};
+use clove_runtime::nats::{JetStream, JetStreamBuilder};
 use clove_runtime::redis::{RedisStreams, RedisStreamsBuilder};
 use clove_runtime::{BoxBus, Bus, Result};
 use serde::{Deserialize, Serialize};
@@ -19,6 +21,11 @@ impl Default for Tuning {
 }
 
 impl Tuning {
+    /// No lease or deadline runs out, however busy the machine is.
+    pub fn patient() -> Self {
+        Self { lease_ms: 600_000, timeout_ms: 60_000, ..Self::default() }
+    }
+
     pub(crate) fn from_env() -> Self {
         std::env::var("CLOVE_TEST_TUNING")
             .map(|json| serde_json::from_str(&json).unwrap())
@@ -34,7 +41,22 @@ impl Tuning {
             .max_deliveries(self.max_deliveries)
     }
 
+    pub fn rabbit(self) -> RabbitMqBuilder {
+        RabbitMq::builder().command_timeout(ms(self.timeout_ms)).max_deliveries(self.max_deliveries)
+    }
+
+    pub fn nats(self) -> JetStreamBuilder {
+        JetStream::builder()
+            .ack_wait(ms(self.lease_ms))
+            .command_timeout(ms(self.timeout_ms))
+            .max_deliveries(self.max_deliveries)
+    }
+
     pub async fn connect(self, url: &str) -> Result<BoxBus> {
-        Ok(self.redis().connect(url).await?.boxed())
+        Ok(match url.split(':').next() {
+            Some("amqp") => self.rabbit().connect(url).await?.boxed(),
+            Some("nats") => self.nats().connect(url).await?.boxed(),
+            _ => self.redis().connect(url).await?.boxed(),
+        })
     }
 }

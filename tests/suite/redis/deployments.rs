@@ -1,26 +1,12 @@
 //! Passwords, TLS, Sentinel and Cluster.
 
 use clove_runtime::conformance::Suite;
-use clove_runtime::redis::{RedisPubSub, Tls};
-use clove_runtime::{App, Bus, State};
+use clove_runtime::redis::RedisPubSub;
+use clove_runtime::{Bus, State, Tls};
 use clove_tests::support::*;
-use clove_tests::{Ctx, Job, assert_contains};
+use clove_tests::{Job, assert_contains};
 
 use super::{CHANNEL, streams};
-
-/// One of each verdict, numbered from `first`, with publishes repeated until they are confirmed.
-async fn works(app: &App<Ctx>, channel: &str, first: u32) {
-    let dead = app.dead_letters().count().await.unwrap_or(0);
-    for job in [Job::new(first), Job::new(first + 1).failing(1), Job::new(first + 2).rejecting()] {
-        eventually("a publish", async || app.ctx().bus.events.publish(channel, &job).await.is_ok())
-            .await;
-    }
-    app.ctx().journal.wait_for_success(first).await;
-    app.ctx().journal.wait_for_success(first + 1).await;
-    wait_for_dead(app, dead + 1).await;
-    wait_until_settled(app).await;
-    wait_for_state(app, State::Consuming).await;
-}
 
 async fn pubsub_works(bus: impl Bus) {
     let app = start(bus, &["jobs/email"]).await;

@@ -3,8 +3,10 @@
 mod broker;
 mod certificates;
 mod fixture;
+mod http;
 mod logs;
 mod nats_server;
+mod postgres_server;
 mod process;
 mod proxy;
 mod rabbit_server;
@@ -16,8 +18,10 @@ use std::time::Duration;
 pub use broker::{Broker, Kind};
 pub use certificates::Certificates;
 pub use fixture::{Fixture, repository};
+pub use http::http;
 pub use logs::Logs;
 pub use nats_server::Nats;
+pub use postgres_server::Postgres;
 pub use process::{Process, free_port};
 pub use proxy::{Link, Proxy};
 pub use rabbit_server::Rabbit;
@@ -28,9 +32,13 @@ pub const fn ms(milliseconds: u64) -> Duration {
     Duration::from_millis(milliseconds)
 }
 
-/// Waits for a condition. The limit is only there to turn a hang into a failure.
+/// Waits for a condition. The limit is only there to turn a hang into a failure, and
+/// `CLOVE_TEST_PATIENCE` sets it in seconds.
 pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
-    let deadline = tokio::time::Instant::now() + Duration::from_secs(120);
+    let deadline = tokio::time::Instant::now()
+        + Duration::from_secs(
+            std::env::var("CLOVE_TEST_PATIENCE").map_or(120, |it| it.parse().unwrap()),
+        );
     while !condition().await {
         assert!(tokio::time::Instant::now() < deadline, "gave up waiting for {what}");
         tokio::time::sleep(ms(5)).await;

@@ -8,6 +8,8 @@ thread_local!(static CAPTURED: RefCell<String> = const { RefCell::new(String::ne
 pub struct Logs;
 
 impl Logs {
+    /// Installs the subscriber for the whole process. A test that sets one for its own thread calls this
+    /// first too: while there is only one, `tracing` can switch off an event for every thread.
     pub fn capture() -> Self {
         static INSTALL: Once = Once::new();
         INSTALL

@@ -64,6 +64,10 @@ impl Process {
         kill_process(Pid::from_child(&self.child), signal).unwrap();
     }
 
+    pub fn terminate(&self) {
+        self.signal(Signal::TERM);
+    }
+
     pub fn freeze(&self, frozen: bool) {
         kill_process_group(
             Pid::from_child(&self.child),

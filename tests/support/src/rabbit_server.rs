@@ -28,7 +28,9 @@ impl Rabbit {
 
         // Erlang would otherwise start a daemon that outlives the test.
         let mut mapper = Command::new("epmd");
-        mapper.args(["-address", "127.0.0.1", "-port", &mapper_port.to_string()]);
+        mapper
+            .args(["-address", "127.0.0.1", "-port", &mapper_port.to_string()])
+            .stderr(Stdio::null());
         let mut mapper = Process::spawn(mapper);
         mapper.wait_for_port(mapper_port).await;
 

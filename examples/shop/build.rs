@@ -1,0 +1,3 @@
+fn main() {
+    clove_build::generate();
+}
