@@ -4,12 +4,14 @@
 //! ends, and then go back, in no promised order.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use futures_util::{StreamExt, TryStreamExt};
 use lapin::message::Delivery;
 use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
 use lapin::types::FieldTable;
+use tokio::time::{Instant, sleep};
 
 use super::copier::{Copier, Copy};
 use super::flow::{Flow, Receipt, tracker};
@@ -53,7 +55,7 @@ pub(super) async fn visit(
             Flow::new(bus.consuming.channel().await?, Lane::Dead, queues.of(Lane::Dead), &flows);
         let visit = Visit { bus, subscription, queues, flow, copier: Copier::default() };
         let goes_on = visit.run(count as usize, &mut *decide).await?;
-        drop(visit);
+        visit.put_back().await?;
         flows.wait().await;
         if !goes_on {
             break;
@@ -115,6 +117,19 @@ impl Visit<'_> {
             self.bus.consuming.ask(self.flow.settle(finished, false)).await?;
         }
         Ok(goes_on)
+    }
+
+    /// Returns the letters that were kept, and waits a little for the queue to show them again.
+    async fn put_back(self) -> Result<()> {
+        let (link, flow, began) = (&self.bus.consuming, &self.flow, Instant::now());
+        let (kept, length) =
+            (flow.unsettled_tags(), || link.ask(quorum_queue(&flow.channel, &flow.queue, None)));
+        let expected = length().await? as usize + kept.len();
+        link.ask(flow.settle(kept, true)).await?;
+        while (length().await? as usize) < expected && began.elapsed() < self.bus.options.timeout {
+            sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
     }
 
     /// Each page has a consumer of its own, whose prefetch is the page's size.

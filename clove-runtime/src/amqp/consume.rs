@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use futures_util::{FutureExt, StreamExt};
+use futures_util::stream::Fuse;
+use futures_util::{FutureExt, StreamExt, TryStreamExt};
 use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
-use lapin::types::FieldTable;
+use lapin::types::{FieldTable, ShortString};
 use tokio::time::{Instant, sleep};
 
 use super::flow::{Flow, Receipt};
@@ -24,7 +25,9 @@ const MISFIT_TIME: Duration = Duration::from_millis(200);
 /// A consumer, on a channel of its own.
 pub(super) struct Tap {
     flow: Arc<Flow>,
-    consumer: lapin::Consumer,
+    tag: ShortString,
+    /// Fused, because it reports its end only once.
+    consumer: Fuse<lapin::Consumer>,
     prefetch: usize,
 }
 
@@ -103,7 +106,9 @@ impl QueueSource {
 
     async fn open_tap(&self, lane: Lane, window: usize) -> Result<Tap> {
         let (link, prefetch) = (&self.bus.consuming, u16::try_from(window).unwrap_or(u16::MAX));
-        let channel = link.channel().await?;
+        // The flow comes first: if this is cancelled, only closing the channel frees what it was sent.
+        let flow = self.flow(link.channel().await?, lane);
+        let channel = &flow.channel;
         link.ask(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
         let consuming = channel.basic_consume(
             self.queues.of(lane).into(),
@@ -112,7 +117,7 @@ impl QueueSource {
             FieldTable::default(),
         );
         let consumer = link.ask(consuming).await?;
-        Ok(Tap { flow: self.flow(channel, lane), consumer, prefetch: prefetch.into() })
+        Ok(Tap { flow, tag: consumer.tag(), consumer: consumer.fuse(), prefetch: prefetch.into() })
     }
 
     pub(super) async fn close_taps(&self, inbox: &Inbox<Receipt>) -> Result<()> {
@@ -135,10 +140,8 @@ impl QueueSource {
                 is_dry = quorum_queue(&flow.channel, &flow.queue, None).await? == 0;
                 self.take_in(&mut tap, None, inbox);
             }
-            flow.channel.basic_cancel(tap.consumer.tag(), BasicCancelOptions::default()).await?;
-            while let Some(sent) = tap.consumer.next().await {
-                self.take_in(&mut tap, Some(sent?), inbox);
-            }
+            flow.channel.basic_cancel(tap.tag.clone(), BasicCancelOptions::default()).await?;
+            self.accept(&flow, tap.consumer.by_ref().try_collect::<Vec<_>>().await?, inbox);
             Result::<()>::Ok(())
         };
         self.bus.consuming.ask(closing).await
@@ -151,12 +154,18 @@ impl QueueSource {
         first: Option<lapin::message::Delivery>,
         inbox: &Inbox<Receipt>,
     ) {
-        let (flow, ready) =
-            (&tap.flow, std::iter::from_fn(|| tap.consumer.next().now_or_never()??.ok()));
+        let ready = std::iter::from_fn(|| tap.consumer.next().now_or_never()??.ok());
+        self.accept(&tap.flow, first.into_iter().chain(ready), inbox);
+    }
+
+    fn accept(
+        &self,
+        flow: &Arc<Flow>,
+        sent: impl IntoIterator<Item = lapin::message::Delivery>,
+        inbox: &Inbox<Receipt>,
+    ) {
         let mut trusted = Vec::new();
-        for (delivery, number) in
-            first.into_iter().chain(ready).map(|sent| self.delivery(flow, sent))
-        {
+        for (delivery, number) in sent.into_iter().map(|sent| self.delivery(flow, sent)) {
             match number.is_none_or(|number| self.caps[flow.lane as usize].is_suspect(number)) {
                 true => inbox.set_aside(delivery),
                 false => trusted.push(delivery),

@@ -25,6 +25,11 @@ fn level_name(level: u32) -> String {
     format!("clove.delay.{level:02}")
 }
 
+/// A queue that is nearly always empty, and whose messages come to no harm by being taken and returned.
+pub(super) fn quietest_queue() -> String {
+    level_name(LEVELS - 1)
+}
+
 /// The last word of a routing key. A queue's own name may have dots and wildcards.
 pub(super) fn address(queue: &str) -> String {
     format!("{:016x}", stable_hash(queue))

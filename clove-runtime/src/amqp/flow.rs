@@ -9,13 +9,14 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions, BasicQosOptions};
+use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
 use lapin::{BasicProperties, Channel};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::delay;
 use super::topology::Lane;
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(30);
@@ -66,6 +67,11 @@ impl Flow {
         Receipt { flow: Arc::clone(self), tag, properties: Arc::new(properties) }
     }
 
+    #[cfg(feature = "dead-letters")]
+    pub(super) fn unsettled_tags(&self) -> Vec<u64> {
+        self.unsettled.lock().iter().copied().collect()
+    }
+
     pub(super) fn unsettled(&self) -> usize {
         self.unsettled.lock().len()
     }
@@ -106,15 +112,14 @@ impl Flow {
 impl Drop for Flow {
     fn drop(&mut self) {
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
-        let (channel, queue) = (self.channel.clone(), std::mem::take(&mut self.queue));
-        // A suspect's one ack is never held back, and a `get` there would count against the next.
-        let may_hold_acks = *self.has_settled.get_mut() && self.lane != Lane::Suspect;
+        let (channel, has_settled) = (self.channel.clone(), *self.has_settled.get_mut());
         let closing = async move {
-            // Acks get no answer, and a busy quorum queue's channel holds them back and forgets them when
-            // it closes. A `get` waits behind them, and closing returns whatever it took.
-            if may_hold_acks {
-                channel.basic_get(queue.into(), BasicGetOptions::default()).await?;
-                channel.basic_qos(0, BasicQosOptions::default()).await?;
+            // Acks get no answer, and a channel whose quorum queue is busy holds them back and forgets
+            // them when it closes. Each `get` waits for the log that those queues share to be written.
+            for _ in 0..if has_settled { 2 } else { 0 } {
+                channel
+                    .basic_get(delay::quietest_queue().into(), BasicGetOptions::default())
+                    .await?;
             }
             channel.close(200, "done".into()).await
         };
