@@ -5,7 +5,9 @@ use std::sync::Arc;
 use ruststream::runtime::RunningApp;
 use ruststream_fred::stream::prelude::*;
 use sea_streamer::redis::{AutoCommit, AutoStreamReset, RedisConsumerOptions, RedisStreamer};
-use sea_streamer::{Buffer, Consumer, ConsumerGroup, ConsumerMode, ConsumerOptions, Message, StreamKey, Streamer};
+use sea_streamer::{
+    Buffer, Consumer, ConsumerGroup, ConsumerMode, ConsumerOptions, Message, StreamKey, Streamer,
+};
 
 use crate::work::{self, Order};
 
@@ -36,8 +38,8 @@ async fn in_memory(order: &Order) -> HandlerOutcome {
     HandlerOutcome::ack()
 }
 
-pub fn service() -> RustStream {
-    RustStream::new(AppInfo::new("bench", "0.0.0"))
+pub fn info() -> AppInfo {
+    AppInfo::new("bench", "0.0.0")
 }
 
 #[derive(Clone, Copy)]
@@ -52,7 +54,7 @@ pub enum Setting {
 pub async fn ruststream(url: &str, setting: Setting) -> (RunningApp, Arc<impl Publisher + use<>>) {
     let broker = RedisBroker::standalone(url).bindable();
     let token = broker.bind(Publish);
-    let app = service().with_broker(broker, |scope| match setting {
+    let app = RustStream::new(info()).with_broker(broker, |scope| match setting {
         Setting::NoConsumer => {}
         Setting::Default => drop(scope.include(plain)),
         Setting::Tuned => drop(scope.include(tuned.pipeline())),
@@ -66,7 +68,11 @@ pub async fn ruststream(url: &str, setting: Setting) -> (RunningApp, Arc<impl Pu
 pub async fn ruststream_in_memory() -> (RunningApp, Arc<impl Publisher>) {
     let broker = ruststream::memory::MemoryBroker::new().bindable();
     let token = broker.bind(ruststream::memory::prelude::Publish);
-    let running = service().with_broker(broker, |scope| drop(scope.include(in_memory))).start().await.unwrap();
+    let running = RustStream::new(info())
+        .with_broker(broker, |scope| drop(scope.include(in_memory)))
+        .start()
+        .await
+        .unwrap();
     let publisher = running.publisher(token).await.unwrap();
     (running, Arc::new(publisher))
 }
@@ -88,8 +94,12 @@ pub async fn sea_streamer_drain(url: &str, count: u64) {
     let streamer = RedisStreamer::connect(url.parse().unwrap(), Default::default()).await.unwrap();
     let mut options = RedisConsumerOptions::new(ConsumerMode::LoadBalanced);
     options.set_consumer_group(ConsumerGroup::new("plain")).unwrap();
-    options.set_auto_commit(AutoCommit::Disabled).set_auto_stream_reset(AutoStreamReset::Earliest).set_batch_size(BATCH as usize);
-    let mut consumer = streamer.create_consumer(&[StreamKey::new("orders").unwrap()], options).await.unwrap();
+    options
+        .set_auto_commit(AutoCommit::Disabled)
+        .set_auto_stream_reset(AutoStreamReset::Earliest)
+        .set_batch_size(BATCH as usize);
+    let mut consumer =
+        streamer.create_consumer(&[StreamKey::new("orders").unwrap()], options).await.unwrap();
     for handled in 1..=count {
         let message = consumer.next().await.unwrap();
         work::handle(&serde_json::from_slice(message.message().as_bytes()).unwrap());

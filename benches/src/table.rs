@@ -15,14 +15,18 @@ impl<'a> Table<'a> {
         Self { title: title.into(), rows: Vec::new() }
     }
 
-    pub fn row<F: Future<Output = f64> + 'a>(mut self, name: &str, mut run: impl FnMut() -> F + 'a) -> Self {
+    pub fn row<F: Future<Output = f64> + 'a>(
+        mut self,
+        name: &str,
+        mut run: impl FnMut() -> F + 'a,
+    ) -> Self {
         self.rows.push((name.to_owned(), Box::new(move || Box::pin(run()))));
         self
     }
 
     /// `ROUNDS` sets how many times each row runs, and `ROWS` keeps those with that text in their name.
     pub async fn print(mut self) {
-        let rounds = std::env::var("ROUNDS").map_or(5, |rounds| rounds.parse().unwrap());
+        let rounds = std::env::var("ROUNDS").map_or(3, |rounds| rounds.parse().unwrap());
         self.rows.retain(|(name, _)| name.contains(&std::env::var("ROWS").unwrap_or_default()));
         let mut figures = vec![Vec::new(); self.rows.len()];
         for _ in 0..rounds {
@@ -33,8 +37,12 @@ impl<'a> Table<'a> {
         println!("\n{:<62}{:>10}{:>22}{:>12}", self.title, "median", "range", "first/this");
         figures.iter_mut().for_each(|figures| figures.sort_by(f64::total_cmp));
         for ((name, _), own) in self.rows.iter().zip(&figures) {
-            let (median, range) = (own[rounds / 2], format!("{:.2} to {:.2}", own[0], own[rounds - 1]));
-            println!("  {name:<60}{median:>10.2}{range:>22}{:>11.2}x", figures[0][rounds / 2] / median);
+            let (median, range) =
+                (own[rounds / 2], format!("{:.2} to {:.2}", own[0], own[rounds - 1]));
+            println!(
+                "  {name:<60}{median:>10.2}{range:>22}{:>11.2}x",
+                figures[0][rounds / 2] / median
+            );
         }
     }
 }

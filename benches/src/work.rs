@@ -11,7 +11,9 @@ use tokio::sync::Notify;
 
 use crate::Ctx;
 
-#[derive(Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema, ruststream::Outgoing)]
+#[derive(
+    Clone, Debug, Default, Serialize, Deserialize, schemars::JsonSchema, ruststream::Outgoing,
+)]
 #[outgoing(name = "orders")]
 #[serde(default)]
 pub struct Order {
@@ -42,7 +44,7 @@ impl Order {
     /// Each line is 52 bytes.
     pub fn with_lines(count: usize) -> Self {
         let line = Line { sku: "SKU-000123-XL".into(), quantity: 2, price: 19.99 };
-        let (id, customer) = ("ord_01HZX3K9T7Q2M5".into(), "cus_8f14e45fceea16a".into());
+        let (id, customer) = ("ord_01HZX3K9T7Q2M5".into(), "cus_8f14e45fceea167a5a36ded".into());
         Self { id, customer, total: 79.96, lines: vec![line; count], sent_ns: 0 }
     }
 
@@ -71,7 +73,9 @@ pub fn expect(count: u64) {
 
 /// Waits until the expected number of orders has been handled.
 pub async fn finished() {
-    tokio::time::timeout(Duration::from_secs(300), FINISHED.notified()).await.expect("some orders were never handled");
+    tokio::time::timeout(Duration::from_secs(300), FINISHED.notified())
+        .await
+        .expect("some orders were never handled");
 }
 
 pub fn handle(order: &Order) {
@@ -100,7 +104,9 @@ pub fn latencies() -> [f64; 2] {
 
 /// Clove on `bus`, with one consumer that has yet to start.
 pub async fn clove(bus: impl Bus, consumer: &str) -> App<Ctx> {
-    let app = crate::app().overrides(|with| with.bus.events.set(bus)).only([format!("orders/{consumer}")]);
+    let app = crate::app()
+        .overrides(|with| with.bus.events.set(bus))
+        .only([format!("orders/{consumer}")]);
     app.start_consumers(false).start().await.unwrap()
 }
 
@@ -112,13 +118,19 @@ pub async fn rate(count: u64, work: impl Future<Output = ()>) -> f64 {
 }
 
 /// Thousands a second, when `tasks` tasks share `count` calls of `publish`.
-pub async fn from_tasks<P, F>(tasks: u64, count: u64, publisher: P, publish: fn(P, u64) -> F) -> f64
+pub async fn from_tasks<P, F>(
+    tasks: u64,
+    count: u64,
+    publisher: P,
+    publish: impl Fn(P, u64) -> F,
+) -> f64
 where
     P: Clone,
     F: Future<Output = ()> + Send + 'static,
 {
     rate(count / tasks * tasks, async {
-        let running: tokio::task::JoinSet<_> = (0..tasks).map(|_| publish(publisher.clone(), count / tasks)).collect();
+        let running: tokio::task::JoinSet<_> =
+            (0..tasks).map(|_| publish(publisher.clone(), count / tasks)).collect();
         running.join_all().await;
     })
     .await

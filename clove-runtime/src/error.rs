@@ -63,7 +63,9 @@ impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut causes = String::new();
         for cause in self.chain().filter(|cause| !cause.is::<Marker>()) {
-            let cause = cause.to_string();
+            // A worker must outlive a `Display` that panics.
+            let cause = catching_now(|| Ok(cause.to_string()))
+                .unwrap_or_else(|_| "an unprintable error".to_owned());
             // Many errors print their source as well as returning it.
             if !causes.contains(&cause) {
                 causes += if causes.is_empty() { "" } else { ": " };

@@ -20,6 +20,11 @@ pub(crate) fn is_reserved(header: &str) -> bool {
     header.get(..RESERVED_PREFIX.len()).is_some_and(|it| it.eq_ignore_ascii_case(RESERVED_PREFIX))
 }
 
+pub(crate) fn no_headers() -> &'static Headers {
+    static NONE: LazyLock<Headers> = LazyLock::new(Headers::new);
+    &NONE
+}
+
 /// One delivery's envelope: a handler's third parameter.
 #[derive(Clone, Debug)]
 pub struct Message {
@@ -31,6 +36,7 @@ pub struct Message {
     headers: Option<Arc<Headers>>,
     timestamp: Option<SystemTime>,
     failures: u32,
+    extra_size: u32,
 }
 
 impl Message {
@@ -56,8 +62,7 @@ impl Message {
 
     /// The producer's headers, without the reserved `x-clove-` ones.
     pub fn headers(&self) -> &Headers {
-        static NONE: LazyLock<Headers> = LazyLock::new(Headers::new);
-        self.headers.as_deref().unwrap_or_else(|| &NONE)
+        self.headers.as_deref().unwrap_or_else(|| no_headers())
     }
 
     /// The producer's id, or else the one that the broker first gave it. Retries keep it.
@@ -94,6 +99,7 @@ impl Message {
             headers: None,
             timestamp: None,
             failures: 0,
+            extra_size: 0,
         }
     }
 
@@ -133,6 +139,12 @@ impl Message {
         self
     }
 
+    /// Counts bytes that the receipt keeps, beside the message's own, against the limits on memory.
+    pub fn with_extra_size(mut self, bytes: usize) -> Self {
+        self.extra_size = bytes.try_into().unwrap_or(u32::MAX);
+        self
+    }
+
     pub(crate) fn with_failures(mut self, failures: u32) -> Self {
         self.failures = failures;
         self
@@ -145,7 +157,11 @@ impl Message {
     /// About how many bytes the message holds.
     pub(crate) fn size(&self) -> usize {
         let headers = self.headers.iter().flat_map(|headers| headers.iter());
-        self.body.len() + headers.map(|(name, value)| name.len() + value.len()).sum::<usize>()
+        let names = self.id().map_or(0, str::len) + self.key().map_or(0, str::len);
+        self.body.len()
+            + names
+            + self.extra_size as usize
+            + headers.map(|(name, value)| name.len() + value.len()).sum::<usize>()
     }
 }
 

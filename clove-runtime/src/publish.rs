@@ -76,13 +76,13 @@ pub struct Publish<'a> {
 impl Publish<'_> {
     /// Sets the partition key, which consumers read as [`Message::key`](crate::Message::key).
     pub fn key(mut self, key: impl AsRef<str>) -> Self {
-        self.message.key = Some(key.as_ref().into());
+        self.message.extras().key = Some(key.as_ref().into());
         self
     }
 
     /// Sets the id, which consumers read as [`Message::id`](crate::Message::id).
     pub fn id(mut self, id: impl AsRef<str>) -> Self {
-        self.message.id = Some(id.as_ref().into());
+        self.message.extras().id = Some(id.as_ref().into());
         self
     }
 
@@ -94,7 +94,7 @@ impl Publish<'_> {
                 "the header {name:?} is reserved: choose a name that does not begin \"x-clove-\""
             ));
         }
-        self.message.headers.insert(name, value.into());
+        self.message.extras().headers.insert(name, value.into());
         self
     }
 

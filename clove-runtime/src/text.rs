@@ -40,21 +40,24 @@ pub(crate) fn redact(text: &str) -> String {
 
 fn redact_word(word: &str) -> String {
     let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
+    let rest: String = rest.split_inclusive(['?', '&', ';']).map(redact_parameter).collect();
     // Up to the last `@`, because people leave `@` and `/` in passwords unescaped.
-    let (credentials, address) = match rest.rsplit_once('@') {
-        Some((_, address)) => ("***@", address),
-        None => ("", rest),
-    };
-    let address: String = address.split_inclusive(['?', '&']).map(redact_parameter).collect();
-    format!("{scheme}://{credentials}{address}")
+    match rest.rsplit_once('@') {
+        Some((_, address)) => format!("{scheme}://***@{address}"),
+        None => format!("{scheme}://{rest}"),
+    }
 }
 
 fn redact_parameter(parameter: &str) -> String {
+    let is_secret = |name: &str| {
+        ["pass", "password", "pwd", "secret", "token"]
+            .iter()
+            .any(|it| name.to_lowercase().ends_with(it))
+    };
     match parameter.split_once('=') {
-        Some((name, value))
-            if ["pass", "password", "token"].iter().any(|it| name.ends_with(it)) =>
-        {
-            let secret = value.trim_end_matches(|c: char| c == '&' || c.is_whitespace());
+        // A name with `:` in it is the start of `user:password@`.
+        Some((name, value)) if is_secret(name) && !name.contains(':') => {
+            let secret = value.trim_end_matches(|c: char| "&;".contains(c) || c.is_whitespace());
             format!("{name}=***{}", &value[secret.len()..])
         }
         _ => parameter.to_owned(),
@@ -90,6 +93,7 @@ mod tests {
     fn hides_credentials_and_keeps_the_rest() {
         assert_eq!(redact("to redis://app:pw@db:1/0 failed"), "to redis://***@db:1/0 failed");
         assert_eq!(redact("unix:///r.sock?pass=pw&db=1 x"), "unix:///r.sock?pass=***&db=1 x");
+        assert_eq!(redact("sql://h;user=sa;Password=p@ss;x"), "sql://h;user=sa;Password=***;x");
         assert_eq!(redact("mail a@b.c at http://b.c/"), "mail a@b.c at http://b.c/");
     }
 
@@ -98,8 +102,8 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let noise: String = crate::text::noise(&mut rng, "@:/?#&=%é\"", 6..7);
-            let text = redact(&format!("cannot open \"amqp://u:SECRET{noise}SECRET@host\": no"));
-            assert!(!text.contains("SECRET") && text.contains("host"), "{text}");
+            let text = redact(&format!("cannot open \"amqp://u:HUNTER{noise}HUNTER@host\": no"));
+            assert!(!text.contains("HUNTER") && text.contains("host"), "{text}");
         }
     }
 

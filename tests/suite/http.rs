@@ -85,3 +85,14 @@ async fn a_failed_task_ends_the_run_and_is_reported() {
     let app = layout::app().task("relay", async |_| panic!("boom")).start().await.unwrap();
     eventually("liveness to fail", async || !app.is_live() && !app.is_ready()).await;
 }
+
+#[tokio::test]
+async fn a_task_can_end_the_run() {
+    let log = Log::with(|_| {});
+    let job = async |app: App<Ctx>| {
+        app.stop();
+        Ok(())
+    };
+    layout::app().overrides(|with| with.log.set(log.clone())).task("job", job).run().await.unwrap();
+    assert!(log.take().ends_with("-events"));
+}

@@ -105,7 +105,7 @@ async fn a_message_that_fills_max_payload_can_still_be_retried_and_redriven() {
     assert!(app.ctx().journal.wait_for_runs(6).await.iter().all(|run| *run.message.body() == body));
     wait_for_dead(&app, 1).await;
     app.dead_letters().purge().await.unwrap();
-    assert_eq!(api(&plain, "STREAM.INFO.CLOVE-DEAD", Value::Null).await["state"]["messages"], 0);
+    assert_eq!(api(&plain, "STREAM.INFO.CLOVE-BODIES", Value::Null).await["state"]["messages"], 0);
 }
 
 #[tokio::test]

@@ -7,6 +7,7 @@ use clove_tests::{Job, assert_contains};
 use lapin::options::*;
 use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 async fn plain_client(rabbit: &Rabbit) -> Channel {
     let channel = Connection::connect(&rabbit.url(), ConnectionProperties::default())
@@ -226,4 +227,53 @@ async fn tls_credentials_and_the_applications_own_connection() {
         .exchange("amq.topic")
         .connect_with(move || Connection::connect(url, ConnectionProperties::default()));
     works(&start(own.await.unwrap(), &["jobs/parallel"]).await, "work", 0).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_message_that_the_client_cannot_parse_is_moved_aside() {
+    let rabbit = Rabbit::with_config("").await;
+    let app =
+        start(Tuning::default().rabbit().connect(rabbit.url()).await.unwrap(), &["jobs/parallel"])
+            .await;
+    // `lapin` sends only UTF-8, so a relay spoils the id on its way.
+    let relay = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (url, port) = (format!("amqp://{}", relay.local_addr().unwrap()), rabbit.port);
+    tokio::spawn(async move {
+        let (mut from_client, mut to_client) = relay.accept().await.unwrap().0.into_split();
+        let (mut from_server, mut to_server) =
+            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
+        tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
+        let mut buffer = vec![0; 65_536];
+        while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
+            buffer[..length]
+                .windows(5)
+                .position(|bytes| bytes == b"SPOIL")
+                .into_iter()
+                .for_each(|at| buffer[at] = 0xff);
+            to_server.write_all(&buffer[..length]).await.unwrap();
+        }
+    });
+    let spoiling = Connection::connect(&url, ConnectionProperties::default())
+        .await
+        .unwrap()
+        .create_channel()
+        .await
+        .unwrap();
+    spoiling.confirm_select(ConfirmSelectOptions::default()).await.unwrap();
+    send(&spoiling, "work", "{}", BasicProperties::default().with_correlation_id("SPOIL".into()))
+        .await;
+
+    let (plain, passive) =
+        (plain_client(&rabbit).await, QueueDeclareOptions { passive: true, ..Default::default() });
+    let aside = async || {
+        plain
+            .queue_declare("clove:parallel:work:unreadable".into(), passive, FieldTable::default())
+            .await
+            .unwrap()
+            .message_count()
+            == 1
+    };
+    eventually("the broker to move it", aside).await;
+    works(&app, "work", 0).await;
 }

@@ -1,6 +1,6 @@
 //! `cargo run --release --manifest-path benches/Cargo.toml [suite..]`
 
-use clove_benches::suites::{memory, redis, wide};
+use clove_benches::suites::{generated, http, memory, nats, rabbit, redis, wide};
 
 macro_rules! suites {
     ($chosen:expr, $($module:ident::$suite:ident),*) => {
@@ -30,6 +30,12 @@ async fn main() {
         memory::memory,
         wide::sizes,
         wide::options,
-        wide::distant
+        wide::distant,
+        rabbit::rabbit,
+        nats::nats,
+        http::layer,
+        http::relay,
+        generated::build,
+        generated::scale
     );
 }

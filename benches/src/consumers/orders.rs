@@ -32,7 +32,12 @@ async fn waiting_512(order: Order) -> Result<()> {
     Ok(())
 }
 
-#[consumer(bus = "events", channel = "orders", subscription = "retrying", retry(attempts = 2, backoff(base = "250ms", jitter = false)))]
+#[consumer(
+    bus = "events",
+    channel = "orders",
+    subscription = "retrying",
+    retry(attempts = 2, backoff(base = "250ms", jitter = false))
+)]
 async fn retrying(order: Order, message: &Message) -> Result<()> {
     if message.attempt() == 1 {
         return Err("on purpose".into());
@@ -45,4 +50,15 @@ async fn retrying(order: Order, message: &Message) -> Result<()> {
 async fn rejecting(order: Order) -> Result<()> {
     work::handle(&order);
     Err(reject("on purpose"))
+}
+
+#[consumer(
+    bus = "events",
+    channel = "orders",
+    subscription = "batched",
+    batch(size = 100, wait = "50ms")
+)]
+async fn batched(orders: Vec<Order>) -> Result<()> {
+    orders.iter().for_each(work::handle);
+    Ok(())
 }

@@ -35,7 +35,9 @@ pub async fn memory() {
 }
 
 fn on_one_thread<F: Future<Output = f64> + 'static>(work: fn() -> F) -> f64 {
-    let run = move || tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work());
+    let run = move || {
+        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work())
+    };
     1e6 / std::thread::spawn(run).join().unwrap()
 }
 
@@ -53,7 +55,12 @@ pub async fn json_round_trip() -> f64 {
         for _ in 0..COUNT {
             scratch.clear();
             serde_json::to_writer(&mut scratch, &order).unwrap();
-            work::handle(&serde_json::from_str(str::from_utf8(&std::hint::black_box(scratch.clone())).unwrap()).unwrap());
+            work::handle(
+                &serde_json::from_str(
+                    str::from_utf8(&std::hint::black_box(scratch.clone())).unwrap(),
+                )
+                .unwrap(),
+            );
         }
     })
     .await

@@ -17,7 +17,10 @@ pub(super) async fn fill(redis: &Redis, group: &str, count: u64, fields: &[&[u8]
     redis.call::<()>("FLUSHALL").await;
     redis.call::<()>(&format!("XGROUP CREATE orders {group} 0 MKSTREAM")).await;
     let script = "for _ = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', unpack(ARGV, 2)) end";
-    redis.send::<()>(cmd("EVAL").arg(script).arg(1).arg("orders").arg(count).arg(fields)).await.unwrap();
+    redis
+        .send::<()>(cmd("EVAL").arg(script).arg(1).arg("orders").arg(count).arg(fields))
+        .await
+        .unwrap();
     work::expect(count);
 }
 
@@ -29,12 +32,14 @@ async fn drained(redis: &Redis, group: &str) {
     while pending.query_async::<Vec<Value>>(&mut connection).await.unwrap()[0] != Value::Int(0) {}
 }
 
-pub(super) async fn clove_drains(redis: &Redis, url: &str, consumer: &str, count: u64, fields: &[&[u8]]) -> f64 {
+pub(super) async fn clove_drains(
+    redis: &Redis,
+    url: &str,
+    consumer: &str,
+    count: u64,
+    fields: &[&[u8]],
+) -> f64 {
     fill(redis, consumer, count, fields).await;
-    clove_drains_filled(redis, url, consumer, count).await
-}
-
-async fn clove_drains_filled(redis: &Redis, url: &str, consumer: &str, count: u64) -> f64 {
     let app = clove(RedisStreams::connect(url).await.unwrap(), consumer).await;
     let draining = async {
         app.start_consumers().await.unwrap();
@@ -45,7 +50,13 @@ async fn clove_drains_filled(redis: &Redis, url: &str, consumer: &str, count: u6
     figure
 }
 
-pub(super) async fn ruststream_drains(redis: &Redis, url: &str, setting: Setting, count: u64, body: &[u8]) -> f64 {
+pub(super) async fn ruststream_drains(
+    redis: &Redis,
+    url: &str,
+    setting: Setting,
+    count: u64,
+    body: &[u8],
+) -> f64 {
     fill(redis, "plain", count, &[peers::RUSTSTREAM_FIELD.as_bytes(), body]).await;
     let mut running = None;
     let draining = async {
@@ -78,7 +89,9 @@ async fn bare_drain(reader: MultiplexedConnection, acker: MultiplexedConnection)
     while let Some(Value::Array(streams)) = replies.next().await {
         let mut ack = cmd("XACK").arg("orders").arg("plain").clone();
         for entry in streams[0].as_sequence().unwrap()[1].as_sequence().unwrap() {
-            let [Value::BulkString(id), Value::Array(fields)] = entry.as_sequence().unwrap() else { panic!() };
+            let [Value::BulkString(id), Value::Array(fields)] = entry.as_sequence().unwrap() else {
+                panic!()
+            };
             let Value::BulkString(body) = &fields[1] else { panic!() };
             work::handle(&serde_json::from_slice(body).unwrap());
             ack.arg(&id[..]);
@@ -96,10 +109,13 @@ pub async fn drain() {
         .row("Clove, defaults", || clove_drains(redis, url, "plain", COUNT, fields))
         .row("sea-streamer, tuned", || sea_streamer_drains(redis, url, COUNT, body))
         .row("RustStream, tuned", || ruststream_drains(redis, url, Setting::Tuned, COUNT, body))
-        .row("RustStream, defaults", || ruststream_drains(redis, url, Setting::Default, COUNT / 10, body))
+        .row("RustStream, defaults", || {
+            ruststream_drains(redis, url, Setting::Default, COUNT / 10, body)
+        })
         .row("bare loop on the redis crate", || async {
             fill(redis, "plain", COUNT, fields).await;
-            let (reader, acker) = (redis.connection().await.unwrap(), redis.connection().await.unwrap());
+            let (reader, acker) =
+                (redis.connection().await.unwrap(), redis.connection().await.unwrap());
             tokio::spawn(bare_drain(reader, acker));
             rate(COUNT, drained(redis, "plain")).await
         })
@@ -118,7 +134,8 @@ pub async fn publish() {
             })
             .row("RustStream", || async {
                 redis.call::<()>("FLUSHALL").await;
-                let (running, publisher) = peers::ruststream(&redis.url(), Setting::NoConsumer).await;
+                let (running, publisher) =
+                    peers::ruststream(&redis.url(), Setting::NoConsumer).await;
                 let figure = from_tasks(tasks, count, publisher, peers::ruststream_publishes).await;
                 running.shutdown().await.unwrap();
                 figure
@@ -128,7 +145,12 @@ pub async fn publish() {
                 let publishes = async |mut connection: MultiplexedConnection, count| {
                     let order = Order::typical();
                     for _ in 0..count {
-                        connection.send_packed_command(cmd("XADD").arg(&["orders", "*", "d"]).arg(order.json())).await.unwrap();
+                        connection
+                            .send_packed_command(
+                                cmd("XADD").arg(&["orders", "*", "d"]).arg(order.json()),
+                            )
+                            .await
+                            .unwrap();
                     }
                 };
                 from_tasks(tasks, count, redis.connection().await.unwrap(), publishes).await
@@ -139,7 +161,10 @@ pub async fn publish() {
 }
 
 /// Publishes stamped orders, 1,000 a second, from a task.
-pub(super) async fn paced<F: Future<Output = ()> + Send>(count: u64, publish: impl Fn(Order) -> F + Send + 'static) -> [f64; 2] {
+pub(super) async fn paced<F: Future<Output = ()> + Send>(
+    count: u64,
+    publish: impl Fn(Order) -> F + Send + 'static,
+) -> [f64; 2] {
     work::expect(count);
     tokio::spawn(async move {
         let mut clock = tokio::time::interval(Duration::from_millis(1));
@@ -217,7 +242,10 @@ pub async fn footprint() {
     let peak = async |count: u64, lines| {
         fill(redis, "plain", count, &[b"d", &Order::with_lines(lines).json()]).await;
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
-        let output = child.args(["drain-and-print-peak", &redis.url(), &count.to_string()]).output().unwrap();
+        let output = child
+            .args(["drain-and-print-peak", &redis.url(), &count.to_string()])
+            .output()
+            .unwrap();
         String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
     };
     Table::new("Peak memory while draining, MB")
@@ -236,6 +264,7 @@ pub async fn drain_and_print_peak(url: &str, count: u64) {
     work::finished().await;
     app.shutdown().await;
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
+    let peak =
+        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
     println!("{}", peak.trim().parse::<f64>().unwrap() * 1024.0 / 1e6);
 }

@@ -18,7 +18,9 @@ pub struct BoxBus {
 }
 
 impl BoxBus {
-    pub(super) fn new(bus: impl Bus) -> Self {
+    /// What [`Bus::boxed`] does. An adapter that overrides that with this call is compiled once, in its own
+    /// crate, and not again with each change to an application.
+    pub fn new(bus: impl Bus) -> Self {
         Self { adapter: Box::new(bus), format: Format::default() }
     }
 

@@ -2,6 +2,9 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+/// Kept well under any limit that a broker has of its own.
+const MAX_FORGIVEN: u32 = 10;
+
 /// Decides, from a broker's count of deliveries, which messages are suspects and which are guilty.
 ///
 /// A suspect has been through two crashes, or has one delivery left. It runs alone.
@@ -35,7 +38,7 @@ impl CrashCap {
         if delivery == 1 && hand_backs > 0 {
             self.hand_backs.store(0, Relaxed);
         }
-        delivery.saturating_sub(hand_backs).max(1) > self.trusted_deliveries()
+        delivery.saturating_sub(hand_backs.min(MAX_FORGIVEN)).max(1) > self.trusted_deliveries()
     }
 
     /// The reason and the count to dead-letter a message with, if this `delivery` is past the cap.

@@ -9,9 +9,11 @@ mod admin;
 mod boxed;
 pub mod carried;
 mod crash_cap;
+mod deadline;
 mod log_limit;
 mod outgoing;
 mod redial;
+mod redo;
 mod source;
 #[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
 mod tls;
@@ -25,9 +27,11 @@ pub use admin::{Counts, Decide, Fate, next_page_size};
 pub use boxed::BoxBus;
 pub use bytes::Bytes;
 pub use crash_cap::CrashCap;
+pub use deadline::{keep_trying, within};
 pub use log_limit::LogLimit;
 pub use outgoing::Outgoing;
-pub use redial::{Redial, keep_trying, within};
+pub use redial::Redial;
+pub use redo::Redo;
 use serde_json::Value;
 pub use source::{BoxSource, Delivery, Source};
 #[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]

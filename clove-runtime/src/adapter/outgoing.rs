@@ -4,12 +4,19 @@ use bytes::Bytes;
 use smol_str::SmolStr;
 
 use crate::Headers;
+use crate::message::no_headers;
 
 /// What [`Bus::publish`](super::Bus::publish) sends. Clove has encoded it and checked its size.
 #[derive(Clone, Debug)]
 pub struct Outgoing {
     pub(crate) channel: SmolStr,
     pub(crate) body: Bytes,
+    /// Boxed, which keeps a plain message cheap to move.
+    extras: Option<Box<Extras>>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Extras {
     pub(crate) id: Option<SmolStr>,
     pub(crate) key: Option<SmolStr>,
     pub(crate) headers: Headers,
@@ -18,13 +25,7 @@ pub struct Outgoing {
 impl Outgoing {
     /// A message with no id, key or headers.
     pub fn new(channel: &str, body: impl Into<Bytes>) -> Self {
-        Self {
-            channel: channel.into(),
-            body: body.into(),
-            id: None,
-            key: None,
-            headers: Headers::new(),
-        }
+        Self { channel: channel.into(), body: body.into(), extras: None }
     }
 
     /// The channel, which is never a pattern.
@@ -39,26 +40,30 @@ impl Outgoing {
 
     /// The producer's id.
     pub fn id(&self) -> Option<&str> {
-        self.id.as_deref()
+        self.extras.as_ref()?.id.as_deref()
     }
 
     /// The partition key.
     pub fn key(&self) -> Option<&str> {
-        self.key.as_deref()
+        self.extras.as_ref()?.key.as_deref()
     }
 
     /// The producer's headers. A bus that cannot carry them must refuse the message.
     pub fn headers(&self) -> &Headers {
-        &self.headers
+        self.extras.as_ref().map_or_else(|| no_headers(), |extras| &extras.headers)
     }
 
     /// The bytes in the channel, id, key and headers.
     pub fn metadata_len(&self) -> usize {
         let headers: usize =
-            self.headers.iter().map(|(name, value)| name.len() + value.len()).sum();
+            self.headers().iter().map(|(name, value)| name.len() + value.len()).sum();
         headers
             + self.channel.len()
             + self.id().map_or(0, str::len)
             + self.key().map_or(0, str::len)
+    }
+
+    pub(crate) fn extras(&mut self) -> &mut Extras {
+        self.extras.get_or_insert_default()
     }
 }

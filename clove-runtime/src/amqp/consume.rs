@@ -4,7 +4,6 @@
 //! consumer is replaced when its prefetch is far from the inbox's window.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::stream::Fuse;
@@ -48,7 +47,7 @@ impl QueueSource {
 
     pub(super) fn redeclare_soon(&self) {
         self.bus.delays.forget_if(|()| true);
-        self.must_declare.store(true, Relaxed);
+        self.must_declare.set();
     }
 
     /// Notices a dead connection, missing queues, and suspects that another process left.
@@ -60,20 +59,20 @@ impl QueueSource {
                 inbox.found_suspect();
             }
             inbox.connected();
+            let blocked = self.bus.publishing.check_unblocked().err();
+            let _shown = blocked
+                .map(|cause| inbox.report(&format!("retries and dead letters must wait: {cause}")));
             sleep(self.bus.options.timeout / 2).await;
         }
     }
 
     async fn declare_if_needed(&self) -> Result<()> {
-        let _turn = self.declaring.lock().await;
-        if self.must_declare.load(Relaxed) {
-            self.bus.declare(&self.subscription, &self.queues).await?;
-            self.must_declare.store(false, Relaxed);
-        }
-        Ok(())
+        self.must_declare.run_if_set(|| self.bus.declare(&self.subscription, &self.queues)).await
     }
 
     async fn read_lane(&self, lane: Lane, inbox: &Inbox<Receipt>) -> Result<()> {
+        // If a message broke the connection, those behind it should not be charged with it again.
+        let mut one_first = self.must_declare.is_set();
         self.declare_if_needed().await?;
         let mut slot = self.taps[lane as usize].lock().await;
         loop {
@@ -83,8 +82,11 @@ impl QueueSource {
                 self.flows[lane as usize].wait().await;
             }
             inbox.room(0).await;
-            let (tap, mut fitted_at) =
-                (slot.insert(self.open_tap(lane, inbox.window()).await?), Instant::now());
+            let is_trial = std::mem::take(&mut one_first);
+            let (tap, mut fitted_at) = (
+                slot.insert(self.open_tap(lane, if is_trial { 1 } else { inbox.window() }).await?),
+                Instant::now(),
+            );
             // Handler times jump about, so a small misfit must last before it counts.
             while fitted_at.elapsed() < MISFIT_TIME && inbox.window() < tap.prefetch * 8 {
                 let first = tap
@@ -93,6 +95,9 @@ impl QueueSource {
                     .await
                     .ok_or("RabbitMQ cancelled the consumer: its queue may be gone")??;
                 self.take_in(tap, Some(first), inbox);
+                if is_trial {
+                    break;
+                }
                 if (tap.prefetch / 4..tap.prefetch * 2).contains(&inbox.window()) {
                     fitted_at = Instant::now();
                 }

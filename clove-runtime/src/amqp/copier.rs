@@ -17,11 +17,13 @@ pub(super) struct Copy {
     pub(super) properties: BasicProperties,
 }
 
+type Done = oneshot::Sender<Result<(), String>>;
+
 /// `lapin` can pin a returned message on the wrong publish. So copies go in rounds, on a channel of their
 /// own, and a round with any return fails as a whole.
 #[derive(Default)]
 pub(super) struct Copier {
-    next_round: Mutex<Vec<(Copy, oneshot::Sender<Result<(), String>>)>>,
+    next_round: Mutex<Vec<(Copy, Done)>>,
     channel: tokio::sync::Mutex<Option<Channel>>,
 }
 
@@ -37,13 +39,24 @@ impl Copier {
         // The copies that are ready beside this one join its round.
         tokio::task::yield_now().await;
         let (copies, waiting): (Vec<_>, Vec<_>) = self.next_round.lock().drain(..).unzip();
-        let written = round(link, &mut channel, copies).await.map_err(|error| error.to_string());
-        waiting.into_iter().for_each(|done| drop(done.send(written.clone())));
+        let mut results = round(link, &mut channel, copies)
+            .await
+            .map(Vec::into_iter)
+            .map_err(|error| error.to_string());
+        for done in waiting {
+            let _ = done.send(match results.as_mut().map(Iterator::next) {
+                Ok(Some(true)) => Ok(()),
+                Ok(_) => Err("RabbitMQ refused it: the queue is full or unavailable".to_owned()),
+                Err(cause) => Err(cause.clone()),
+            });
+        }
         Ok(result.await??)
     }
 }
 
-async fn round(link: &Link, kept: &mut Option<Channel>, copies: Vec<Copy>) -> Result<()> {
+/// Says of each copy whether its queue took it.
+async fn round(link: &Link, kept: &mut Option<Channel>, copies: Vec<Copy>) -> Result<Vec<bool>> {
+    link.check_unblocked()?;
     let channel = match kept.take().filter(|channel| channel.status().connected()) {
         Some(channel) => channel,
         None => link.confirming_channel().await?,
@@ -55,15 +68,19 @@ async fn round(link: &Link, kept: &mut Option<Channel>, copies: Vec<Copy>) -> Re
             .await?
             .await
     };
-    for confirmation in link.ask(try_join_all(copies.into_iter().map(publish))).await? {
-        match confirmation {
-            Confirmation::Ack(None) => {}
-            Confirmation::Ack(Some(returned)) => {
-                return Err(format!("no queue takes {:?}", returned.routing_key.as_str()).into());
-            }
-            _ => return Err("RabbitMQ refused it: the queue is full or unavailable".into()),
+    let mut confirming = std::pin::pin!(try_join_all(copies.into_iter().map(publish)));
+    let confirmations = loop {
+        match link.ask(&mut confirming).await {
+            // They arrive when the block ends, and so would any repeat of them.
+            Err(_) if link.check_unblocked().is_err() && channel.status().connected() => {}
+            confirmed => break confirmed?,
         }
+    };
+    if let Some(Confirmation::Ack(Some(returned))) =
+        confirmations.iter().find(|it| matches!(it, Confirmation::Ack(Some(_))))
+    {
+        return Err(format!("no queue takes {:?}", returned.routing_key.as_str()).into());
     }
-    *kept = Some(channel);
-    Ok(())
+    *kept = Some(channel.clone());
+    Ok(confirmations.iter().map(Confirmation::is_ack).collect())
 }

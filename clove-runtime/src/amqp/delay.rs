@@ -6,11 +6,12 @@
 
 use std::time::Duration;
 
-use lapin::options::ExchangeBindOptions;
+use lapin::ExchangeKind;
+use lapin::options::{ExchangeBindOptions, ExchangeDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::link::Link;
-use super::topology::{bind, explain, quorum_queue, topic_exchange};
+use super::topology::{bind, dead_lettering_to, explain, quorum_queue, topic_exchange};
 use crate::Result;
 use crate::adapter::stable_hash;
 
@@ -19,6 +20,8 @@ const UNIT_MS: u64 = 32;
 const LEVELS: u32 = 27;
 /// Where messages leave, for their subscription's retry queue.
 pub(super) const EXIT: &str = "clove.delay.exit";
+/// Takes retries whose queue was deleted, which would otherwise hold up a level for everyone.
+const PARKED: &str = "clove.delay.parked";
 
 /// The name of both the exchange and the queue of a level.
 fn level_name(level: u32) -> String {
@@ -48,7 +51,15 @@ pub(super) async fn declare(link: &Link, declare: bool) -> Result<()> {
     let exchange = async |name: &str| {
         topic_exchange(&channel, name, declare).await.map_err(|it| explain("exchange", name, &it))
     };
-    link.ask(exchange(EXIT)).await?;
+    link.ask(exchange(PARKED)).await?;
+    link.ask(quorum_queue(&channel, PARKED, declare.then(FieldTable::default))).await?;
+    let mut exit = FieldTable::default();
+    exit.insert("alternate-exchange".into(), AMQPValue::LongString(PARKED.into()));
+    let options = ExchangeDeclareOptions { durable: true, passive: !declare, ..Default::default() };
+    link.ask(channel.exchange_declare(EXIT.into(), ExchangeKind::Topic, options, exit)).await?;
+    if declare {
+        link.ask(bind(&channel, PARKED, PARKED, "#")).await?;
+    }
     for level in 0..LEVELS {
         let name = level_name(level);
         link.ask(exchange(&name)).await?;
@@ -73,16 +84,8 @@ pub(super) async fn declare(link: &Link, declare: bool) -> Result<()> {
 }
 
 fn arguments(level: u32, below: &str) -> FieldTable {
-    let mut arguments = FieldTable::default();
+    let mut arguments = dead_lettering_to(below);
     arguments.insert("x-message-ttl".into(), AMQPValue::LongLongInt((UNIT_MS << level) as i64));
-    // Without the last two, the move to the next queue is not confirmed and can lose the message.
-    for (name, value) in [
-        ("x-dead-letter-exchange", below),
-        ("x-dead-letter-strategy", "at-least-once"),
-        ("x-overflow", "reject-publish"),
-    ] {
-        arguments.insert(name.into(), AMQPValue::LongString(value.into()));
-    }
     arguments
 }
 

@@ -49,13 +49,26 @@ impl Link {
         timeout(self.timeout, request).await.map_err(|_| self.give_up())?.map_err(Into::into)
     }
 
+    pub(super) fn check_unblocked(&self) -> Result<()> {
+        match self
+            .connection
+            .current()
+            .is_some_and(|it| it.status().connected() && it.status().blocked())
+        {
+            true => {
+                Err(format!("{} is blocking publishers: it is short of memory or disk", self.place)
+                    .into())
+            }
+            false => Ok(()),
+        }
+    }
+
     /// After a missed deadline: drops the connection, unless the broker has said why it is waiting.
     pub(super) fn give_up(&self) -> Error {
-        let current = self.connection.current();
-        if current.as_ref().is_some_and(|connection| connection.status().blocked()) {
-            return format!("{} is blocking publishers: it is short of memory or disk", self.place)
-                .into();
+        if let Err(blocked) = self.check_unblocked() {
+            return blocked;
         }
+        let current = self.connection.current();
         self.connection.forget_if(|_| true);
         // Its channels keep it open otherwise. This marks them closed at once.
         if let Some(connection) = current {

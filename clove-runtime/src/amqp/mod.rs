@@ -26,7 +26,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::adapter::{BoxSource, Outgoing, Redial, Source, Subscription, keep_trying};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
-use crate::{Bus, Capabilities, PublishError, Result, Retries};
+use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
 
 /// A bus on RabbitMQ, with confirmed publishes, durable delayed retries and dead letters.
 ///
@@ -71,6 +71,7 @@ impl RabbitMq {
 
     async fn channel(&self) -> Result<Arc<Channel>> {
         let Shared { publishing, options, .. } = &*self.shared;
+        publishing.check_unblocked()?;
         self.channel.forget_if(|channel| !channel.status().connected());
         let open = || async {
             let channel = publishing.confirming_channel().await?;
@@ -116,6 +117,10 @@ impl Bus for RabbitMq {
             Ok(Err(error)) => Err(PublishError::unknown(name, error)),
             Err(_) => Err(PublishError::unknown(name, publishing.give_up())),
         }
+    }
+
+    fn boxed(self) -> BoxBus {
+        BoxBus::new(self)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {

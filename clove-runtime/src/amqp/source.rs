@@ -1,7 +1,6 @@
 //! One subscription: how its verdicts reach RabbitMQ. `consume.rs` has the reading.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use lapin::Channel;
@@ -14,7 +13,7 @@ use super::copier::{Copier, Copy};
 use super::flow::{Flow, Receipt, tracker};
 use super::topology::{Lane, Queues, quorum_queue};
 use super::{Shared, delay, wire};
-use crate::adapter::{CrashCap, Delivery, Inbox, Source, Subscription, carried};
+use crate::adapter::{CrashCap, Delivery, Inbox, Redo, Source, Subscription, carried};
 use crate::{Headers, Result};
 
 /// RabbitMQ's default `consumer_timeout`. Nothing can renew it.
@@ -33,10 +32,10 @@ pub(super) struct QueueSource {
     /// For each lane that is read.
     pub(super) flows: [TaskTracker; 3],
     /// After a failure, the queues may be gone.
-    pub(super) must_declare: AtomicBool,
-    pub(super) declaring: tokio::sync::Mutex<()>,
-    /// For delays, then for each lane but the main one.
+    pub(super) must_declare: Redo,
+    /// For each lane.
     copiers: [Copier; 4],
+    delay_copier: Copier,
 }
 
 impl QueueSource {
@@ -44,7 +43,7 @@ impl QueueSource {
         let queues = Queues::new(&bus.options, subscription);
         bus.declare(subscription, &queues).await?;
         let caps = [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries));
-        let (taps, must_declare, declaring, copiers) = Default::default();
+        let (taps, must_declare, copiers, delay_copier) = Default::default();
         let flows = [(); 3].map(|()| tracker());
         Ok(Self {
             bus,
@@ -54,8 +53,8 @@ impl QueueSource {
             taps,
             caps,
             must_declare,
-            declaring,
             copiers,
+            delay_copier,
         })
     }
 
@@ -94,7 +93,7 @@ impl QueueSource {
         }
         let (copier, (exchange, key)) = match delay.is_zero() {
             true => (&self.copiers[lane as usize], (String::new(), queue.to_owned())),
-            false => (&self.copiers[0], delay::route(delay, queue)),
+            false => (&self.delay_copier, delay::route(delay, queue)),
         };
         let copy = Copy {
             exchange,
@@ -102,6 +101,12 @@ impl QueueSource {
             body: delivery.message.body().clone(),
             properties: wire::copy(&receipt.properties, headers),
         };
+        if !delay.is_zero() {
+            // The broker confirms a delayed copy though its queue be gone.
+            self.must_declare
+                .run_if_set(|| self.bus.declare(&self.subscription, &self.queues))
+                .await?;
+        }
         if let Err(error) = copier.write(&self.bus.publishing, copy).await {
             self.redeclare_soon();
             return Err(error);
@@ -228,10 +233,7 @@ impl Source for QueueSource {
             .await?;
         let Some(fetched) = fetched else { return Ok(false) };
         let (delivery, number) = self.delivery(&flow, fetched.delivery);
-        match cap.exceeded(
-            cap.trusted_deliveries()
-                .saturating_add(number.unwrap_or(self.bus.options.max_deliveries)),
-        ) {
+        match cap.exceeded(cap.trusted_deliveries().saturating_add(number.unwrap_or(2))) {
             Some((reason, deliveries)) => inbox.reject(delivery, &reason, deliveries),
             None => inbox.push([delivery]),
         }

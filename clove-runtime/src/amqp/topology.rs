@@ -10,6 +10,10 @@ use crate::Result;
 use crate::adapter::Subscription;
 
 const MAX_NAME: usize = 255;
+const DELIVERY_LIMIT: &str = "x-delivery-limit";
+/// `lapin` drops its connection on a property that is not UTF-8, so Clove never sees such a message. After
+/// this many deliveries the broker moves it aside. Any other has become a suspect long before.
+const UNREADABLE_AFTER: i32 = 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Lane {
@@ -36,6 +40,24 @@ impl Queues {
         Self(["", ":retry", ":suspect", ":dead"].map(|suffix| format!("{main}{suffix}")))
     }
 
+    /// The longest of the names.
+    fn unreadable(&self) -> String {
+        format!("{}:unreadable", self.of(Lane::Main))
+    }
+
+    fn arguments(&self, lane: Lane) -> FieldTable {
+        if lane != Lane::Main {
+            return FieldTable::default();
+        }
+        let mut arguments = dead_lettering_to("");
+        arguments.insert(
+            "x-dead-letter-routing-key".into(),
+            AMQPValue::LongString(self.unreadable().into()),
+        );
+        arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(UNREADABLE_AFTER));
+        arguments
+    }
+
     pub(super) fn of(&self, lane: Lane) -> &str {
         &self.0[lane as usize]
     }
@@ -56,7 +78,7 @@ fn escape(name: &str) -> String {
 pub(super) fn check(options: &Options, subscription: &Subscription) -> Result<()> {
     let Subscription { channel, pattern, .. } = *subscription;
     let is_wildcard = |word: &str| word == "*" || word == "#";
-    let length = Queues::new(options, subscription).of(Lane::Suspect).len();
+    let length = Queues::new(options, subscription).unreadable().len();
     let problem = if length > MAX_NAME {
         format!(
             "its queue's name would have {length} bytes, and RabbitMQ allows {MAX_NAME}: shorten the channel or the subscription"
@@ -95,6 +117,19 @@ pub(super) async fn topic_exchange(
     channel.exchange_declare(name.into(), ExchangeKind::Topic, options, FieldTable::default()).await
 }
 
+/// Without the last two, the broker's move to the next queue is not confirmed and can lose the message.
+pub(super) fn dead_lettering_to(exchange: &str) -> FieldTable {
+    let mut arguments = FieldTable::default();
+    for (name, value) in [
+        ("x-dead-letter-exchange", exchange),
+        ("x-dead-letter-strategy", "at-least-once"),
+        ("x-overflow", "reject-publish"),
+    ] {
+        arguments.insert(name.into(), AMQPValue::LongString(value.into()));
+    }
+    arguments
+}
+
 /// Returns how many messages wait in it.
 pub(super) async fn quorum_queue(
     channel: &Channel,
@@ -106,7 +141,9 @@ pub(super) async fn quorum_queue(
     let mut arguments = declare.unwrap_or_default();
     arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
     // From 4.0 the default is 20, and what is over it is dropped. Clove keeps the cap itself.
-    arguments.insert("x-delivery-limit".into(), AMQPValue::LongInt(i32::MAX));
+    if !arguments.contains_key(DELIVERY_LIMIT) {
+        arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(i32::MAX));
+    }
     let queue = channel.queue_declare(name.into(), options, arguments).await;
     Ok(queue.map_err(|error| explain("queue", name, &error))?.message_count())
 }
@@ -148,9 +185,15 @@ impl Shared {
         self.delays.get(|| delay::declare(link, declare)).await?;
         let channel = link.channel().await?;
         link.ask(declare_exchange(&channel, &self.options)).await?;
+        link.ask(quorum_queue(&channel, &queues.unreadable(), declare.then(FieldTable::default)))
+            .await?;
         for lane in LANES {
-            link.ask(quorum_queue(&channel, queues.of(lane), declare.then(FieldTable::default)))
-                .await?;
+            link.ask(quorum_queue(
+                &channel,
+                queues.of(lane),
+                declare.then(|| queues.arguments(lane)),
+            ))
+            .await?;
         }
         if declare {
             let retry = queues.of(Lane::Retry);

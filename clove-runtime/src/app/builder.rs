@@ -109,8 +109,21 @@ impl<C: Application> AppBuilder<C> {
     /// Connects every bus, checks every consumer, and only then subscribes. If it fails, whatever it
     /// made has been torn down.
     pub async fn start(self) -> Result<App<C>, BootError> {
+        self.start_unless(std::future::pending()).await
+    }
+
+    async fn start_unless(
+        self,
+        interrupted: impl Future<Output = ()>,
+    ) -> Result<App<C>, BootError> {
         let mut boot = Boot::default();
-        let ctx = C::boot(self.overrides, &mut boot).await;
+        let made = tokio::select! {
+            biased;
+            ctx = C::boot(self.overrides, &mut boot) => Some(ctx),
+            () = interrupted => None,
+        };
+        boot.problems.extend(made.is_none().then(|| Problem::new("A signal ended the boot.", [])));
+        let ctx = made.flatten();
         let mut planned = plan::consumers::<C>();
         let mut problems = std::mem::take(&mut boot.problems);
         problems.extend(plan::duplicates(&planned));
@@ -120,7 +133,7 @@ impl<C: Application> AppBuilder<C> {
         }
         let Some(ctx) = ctx.filter(|_| problems.is_empty()) else {
             boot.tear_down(Instant::now() + self.drain_timeout + super::TEARDOWN_GRACE).await;
-            return Err(BootError(problems));
+            return Err(BootError::new(problems));
         };
 
         let members = planned.iter().filter_map(|planned| member(planned, &ctx, &boot)).collect();
@@ -135,21 +148,17 @@ impl<C: Application> AppBuilder<C> {
     /// Starts, waits for SIGINT or SIGTERM, and shuts down.
     pub async fn run(self) -> Result<(), BootError> {
         let signal = stop_signal().map_err(|error| {
-            BootError(vec![Problem::new(format!("Signals cannot be caught: {error}"), [])])
+            BootError::new(vec![Problem::new(format!("Signals cannot be caught: {error}"), [])])
         })?;
         let mut signal = std::pin::pin!(signal);
-        // A boot that hangs must still answer Ctrl-C. It has taken no message yet.
-        let app = tokio::select! {
-            biased;
-            app = self.start() => app?,
-            () = &mut signal => return Ok(()),
-        };
-        app.shared.tasks.failed.run_until_cancelled(signal).await;
+        let app = self.start_unless(&mut signal).await?;
+        tokio::select! {
+            () = signal => {}
+            () = app.stopping() => {}
+            () = app.shared.tasks.failed.cancelled() => {}
+        }
         app.shutdown().await;
-        app.shared
-            .tasks
-            .failure()
-            .map_or(Ok(()), |failure| Err(BootError(vec![Problem::new(failure, [])])))
+        app.shared.tasks.failure().map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
     }
 }
 

@@ -1,31 +1,12 @@
-//! Lists, redrives and purges dead letters, and counts what each subscription has.
+//! Lists, redrives and purges dead letters.
 
 use std::collections::HashSet;
 use std::time::SystemTime;
 
-use serde::Serialize;
-
 use super::selection::selects;
 use super::{App, Member, Shared};
-use crate::adapter::{Counts, Fate, Subscription};
+use crate::adapter::{Fate, Subscription};
 use crate::{Bus, DeadLetter, Result};
-
-/// One subscription's row in [`App::status`].
-#[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
-pub struct SubscriptionStatus {
-    /// The bus's name.
-    pub bus: &'static str,
-    /// The consumer's display name.
-    pub consumer: &'static str,
-    /// The channel or pattern.
-    pub channel: &'static str,
-    /// The subscription's name.
-    pub subscription: &'static str,
-    /// What the broker holds for it, across all replicas.
-    #[serde(flatten)]
-    pub counts: Counts,
-}
 
 impl<C> App<C> {
     /// The dead letters of this application's consumers, and of no others.
@@ -33,44 +14,9 @@ impl<C> App<C> {
         let (bus, consumer, reason, since, until, limit, ids, progress) = Default::default();
         DeadLetters { app: &self.shared, bus, consumer, reason, since, until, limit, ids, progress }
     }
-
-    /// Asks the brokers what each subscription has.
-    pub async fn status(&self) -> Result<Vec<SubscriptionStatus>> {
-        let mut rows = Vec::new();
-        for Member { consumer, bus, .. } in &self.shared.members {
-            let Subscription { channel, name: subscription, .. } = consumer.subscription;
-            let counts = bus.counts(&consumer.subscription).await?;
-            rows.push(SubscriptionStatus {
-                bus: consumer.bus,
-                consumer: consumer.name,
-                channel,
-                subscription,
-                counts,
-            });
-        }
-        for connected in &self.shared.boot.buses {
-            let members = self.shared.members.iter().map(|member| member.consumer.subscription);
-            let uncounted = members
-                .zip(&mut rows)
-                .filter(|(_, row)| row.bus == connected.name && row.counts.dead.is_none());
-            let (subscriptions, rows): (Vec<_>, Vec<_>) = uncounted.unzip();
-            let mut totals = vec![0; rows.len()];
-            let mut count = |subscription: &Subscription, _| {
-                subscriptions
-                    .iter()
-                    .position(|it| it == subscription)
-                    .inspect(|&index| totals[index] += 1);
-                Fate::Keep
-            };
-            if !rows.is_empty()
-                && connected.bus.visit_dead_letters(&subscriptions, &mut count).await?
-            {
-                rows.into_iter().zip(totals).for_each(|(row, total)| row.counts.dead = Some(total));
-            }
-        }
-        Ok(rows)
-    }
 }
+
+type Inspect<'a> = dyn FnMut(&DeadLetter) + Send + 'a;
 
 /// A choice of dead letters: all of them, until filters narrow it.
 ///
@@ -86,7 +32,7 @@ pub struct DeadLetters<'a> {
     until: Option<SystemTime>,
     limit: Option<u64>,
     ids: Option<HashSet<String>>,
-    progress: Option<Box<dyn FnMut(&DeadLetter) + Send + 'a>>,
+    progress: Option<Box<Inspect<'a>>>,
 }
 
 impl<'a> DeadLetters<'a> {

@@ -8,6 +8,8 @@ mod harness;
 mod plan;
 mod report;
 mod selection;
+#[cfg(feature = "dead-letters")]
+mod status;
 mod tasks;
 
 use std::fmt;
@@ -17,13 +19,16 @@ use std::time::Duration;
 pub use boot::{Boot, Override};
 pub use builder::AppBuilder;
 #[cfg(feature = "dead-letters")]
-pub use dead_letters::{DeadLetters, SubscriptionStatus};
+pub use dead_letters::DeadLetters;
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 pub use harness::{Dispatch, HarnessError};
 use parking_lot::Mutex;
 #[cfg(any(feature = "asyncapi", feature = "cli"))]
 pub(crate) use plan::consumers;
 pub use report::{BootError, Location, Problem};
+#[cfg(feature = "dead-letters")]
+pub use status::SubscriptionStatus;
 pub(crate) use tasks::Task;
 use tasks::Tasks;
 use tokio::time::Instant;
@@ -39,7 +44,8 @@ const TEARDOWN_GRACE: Duration = Duration::from_secs(1);
 
 /// A booted application. Cheap to clone.
 ///
-/// Dropping the last clone stops its consumers as a crash would. Call [`shutdown`](Self::shutdown).
+/// Dropping the last clone stops its consumers as a crash would, unless a task holds one. Call
+/// [`shutdown`](Self::shutdown).
 #[derive(Clone)]
 pub struct App<C> {
     ctx: C,
@@ -94,7 +100,7 @@ impl<C: Clone> App<C> {
         let mut ready = Vec::new();
         for Task { name, prepare, outlasts_drain } in tasks {
             let failed = |error| {
-                BootError(vec![Problem::new(format!("`{name}` cannot start: {error}"), [])])
+                BootError::new(vec![Problem::new(format!("`{name}` cannot start: {error}"), [])])
             };
             let work = catching(prepare(self.clone())).await.map_err(failed)?;
             ready.push((name, outlasts_drain, work));
@@ -134,6 +140,12 @@ impl<C: Clone> App<C> {
         !self.shared.tasks.failed.is_cancelled()
     }
 
+    /// Begins a [`shutdown`](Self::shutdown), and does not wait for it. For a handler or a task, which the
+    /// shutdown itself waits for.
+    pub fn stop(&self) {
+        drop(self.shared.spawn_shutdown());
+    }
+
     /// Waits until a shutdown begins.
     pub async fn stopping(&self) {
         self.shared.stopping.cancelled().await;
@@ -157,7 +169,7 @@ impl<C: Clone> App<C> {
     /// It ends within the drain timeout and one more second. Deliveries that still run at the timeout
     /// are cancelled, logged and left unacked.
     pub async fn shutdown(&self) {
-        self.shared.shut_down().await;
+        self.shared.spawn_shutdown().await;
     }
 }
 
@@ -186,7 +198,10 @@ impl Shared {
             Phase::Booted => {}
             Phase::Consuming => return Ok(()),
             Phase::ShutDown => {
-                return Err(BootError(vec![Problem::new("The application has shut down.", [])]));
+                return Err(BootError::new(vec![Problem::new(
+                    "The application has shut down.",
+                    [],
+                )]));
             }
         }
         // Every subscription exists before any handler runs and publishes.
@@ -208,7 +223,7 @@ impl Shared {
             }
         }
         if !problems.is_empty() {
-            return Err(BootError(problems));
+            return Err(BootError::new(problems));
         }
         let running = sources.into_iter().map(|(source, consumer)| {
             let (channel, subscription) =
@@ -227,10 +242,16 @@ impl Shared {
         Ok(())
     }
 
+    /// In a task of its own, because the caller may be a handler or a task that the shutdown cancels.
+    fn spawn_shutdown(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        self.stopping.cancel();
+        let shared = Arc::clone(self);
+        tokio::spawn(async move { shared.shut_down().await }).map(drop)
+    }
+
     async fn shut_down(&self) {
         let mut phase = self.phase.lock().await;
         let deadline = Instant::now() + self.drain_timeout;
-        self.stopping.cancel();
         self.running().inspect(|group| group.stop_intake());
         // What the tasks publish to a memory bus is still drained.
         self.tasks.drain(deadline).await;

@@ -36,20 +36,31 @@ impl Problem {
 }
 
 /// Every problem that a boot found. It prints as a report, with `Display` and `Debug` alike.
-pub struct BootError(pub(crate) Vec<Problem>);
+pub struct BootError {
+    heading: &'static str,
+    problems: Vec<Problem>,
+}
 
 impl BootError {
+    pub(crate) fn new(problems: Vec<Problem>) -> Self {
+        Self { heading: "Clove cannot start", problems }
+    }
+
+    pub(crate) fn after_start(failure: String) -> Self {
+        Self { heading: "Clove has stopped", problems: vec![Problem::new(failure, [])] }
+    }
+
     /// The problems. There is at least one.
     pub fn problems(&self) -> &[Problem] {
-        &self.0
+        &self.problems
     }
 }
 
 impl fmt::Display for BootError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let plural = if self.0.len() == 1 { "" } else { "s" };
-        write!(f, "Clove cannot start: {} problem{plural}", self.0.len())?;
-        for (index, problem) in self.0.iter().enumerate() {
+        let plural = if self.problems.len() == 1 { "" } else { "s" };
+        write!(f, "{}: {} problem{plural}", self.heading, self.problems.len())?;
+        for (index, problem) in self.problems.iter().enumerate() {
             write!(f, "\n\n{}. {}", index + 1, problem.message)?;
             for file in &problem.files {
                 write!(f, "\n   --> {file}")?;

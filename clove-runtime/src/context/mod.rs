@@ -29,6 +29,7 @@ pub enum Trigger {
         consumer: &'static str,
     },
     /// An HTTP request is being served.
+    #[non_exhaustive]
     Http {
         /// Such as `POST`.
         method: String,

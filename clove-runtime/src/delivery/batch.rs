@@ -37,7 +37,9 @@ impl Batch {
             let error =
                 catching_now(|| decode(message)).map(|payload| payloads.push(payload)).err();
             let is_kept = error.is_none();
-            slots.next().map(|slot| *slot = error);
+            if let Some(slot) = slots.next() {
+                *slot = error;
+            }
             is_kept
         });
         (payloads, &self.messages)

@@ -25,6 +25,7 @@ use crate::{BoxBus, Bus, Error, Message, Outcome, Result, Retries, Trigger, text
 pub(crate) struct Consumer {
     pub(crate) name: &'static str,
     pub(crate) bus: &'static str,
+    #[cfg_attr(not(feature = "otel"), expect(dead_code))]
     pub(crate) system: &'static str,
     /// Whether the bus can wait out a delay itself.
     pub(crate) bus_delays: bool,
@@ -93,18 +94,15 @@ impl Consumer {
     async fn run(&self, input: Input<'_>, trigger: Option<Trigger>) -> Result<()> {
         let _running = self.meters.start();
         let teardown = self.teardowns.as_ref().map(Teardown::new);
-        let handling = catching(
-            self.handler.call(input, trigger.zip(teardown.as_ref().map(|it| it.hooks.clone()))),
-        );
+        let handling =
+            self.handler.call(input, trigger.zip(teardown.as_ref().map(|it| it.hooks.clone())));
         let result = match self.timeout {
-            None => handling.await,
-            Some(limit) => tokio::time::timeout(limit, handling).await.unwrap_or_else(|_| {
-                Err(format!("the handler timed out after {}", humantime::format_duration(limit))
-                    .into())
-            }),
+            None => catching(handling).await,
+            // Inside `catching`, because a handler can also panic as it is cancelled.
+            Some(limit) => catching(Box::pin(with_timeout(limit, handling))).await,
         };
         if let Some(teardown) = teardown {
-            teardown.hooks.run(self.timeout).await;
+            Box::pin(teardown.hooks.run(self.timeout)).await;
         }
         result
     }
@@ -155,4 +153,10 @@ impl Consumer {
             _ => {}
         }
     }
+}
+
+async fn with_timeout(limit: Duration, handling: impl Future<Output = Result<()>>) -> Result<()> {
+    let timed_out =
+        |_| format!("the handler timed out after {}", humantime::format_duration(limit));
+    tokio::time::timeout(limit, handling).await.map_err(timed_out)?
 }

@@ -7,7 +7,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::ledger::Ledger;
+use super::ledger::{CopyKind, Ledger};
 use crate::adapter::{Delivery, Trouble};
 use crate::delivery::Consumer;
 use crate::{Outcome, State, text};
@@ -55,16 +55,20 @@ impl<R: Clone> Inbox<R> {
 
     /// Dead-letters a message that no handler should see.
     pub fn reject(&self, delivery: Delivery<R>, reason: &str, failures: u32) {
-        let outcome = Outcome::Reject { reason: text::bounded(reason), failures };
-        self.consumer.record(&delivery.message, &outcome, None);
-        self.update(|ledger| ledger.add_copy(delivery, Some(outcome)));
+        let reason = text::bounded(reason);
+        self.consumer.record(
+            &delivery.message,
+            &Outcome::Reject { reason: reason.clone(), failures },
+            None,
+        );
+        self.update(|ledger| ledger.add_copy(delivery, CopyKind::Dead { reason, failures }));
         self.has_copies.notify_one();
     }
 
     /// Has [`Source::set_aside`](crate::adapter::Source::set_aside) move a suspect out of the way, and
     /// then has it run alone.
     pub fn set_aside(&self, delivery: Delivery<R>) {
-        self.update(|ledger| ledger.add_copy(delivery, None));
+        self.update(|ledger| ledger.add_copy(delivery, CopyKind::Suspect));
         self.has_copies.notify_one();
     }
 
@@ -143,7 +147,7 @@ impl<R: Clone> Inbox<R> {
         let (first_ack, first_copy, result) = self.update(|ledger| {
             let (had_acks, had_copies) = (!ledger.acks.is_empty(), !ledger.new_copies.is_empty());
             for (slot, delivery, outcome) in finished {
-                ledger.finish(slot, now, (outcome != Outcome::Ack).then_some((delivery, outcome)));
+                ledger.finish(slot, now, CopyKind::of(outcome).map(|kind| (delivery, kind)));
             }
             (
                 !had_acks && !ledger.acks.is_empty(),

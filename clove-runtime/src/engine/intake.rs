@@ -25,7 +25,7 @@ pub(super) async fn run<S: Source>(
     stop: &CancellationToken,
 ) {
     while !stop.is_cancelled() {
-        inbox.ledger.lock().handing_back = false;
+        inbox.update(|ledger| (ledger.handing_back, ledger.isolating) = (false, false));
         let has_suspect = tokio::select! {
             biased;
             () = stop.cancelled() => false,
@@ -85,8 +85,18 @@ async fn pause<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
 /// A crash counts against every message that a process holds. So suspects run one at a time, with
 /// nothing beside them, and only the guilty reach the cap.
 async fn isolate<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
-    inbox.ledger.lock().handing_back = false;
-    while timeout(ISOLATION_LIMIT, inbox.idle()).await.is_ok() || inbox.ledger.lock().room(0) > 0 {
+    inbox.update(|ledger| (ledger.handing_back, ledger.isolating) = (false, true));
+    inbox.has_work.notify_waiters();
+    let _shown = inbox.consumer.status.show("running redelivered messages one at a time");
+    // A handler that outlasts the limit is waited for once, and not again for each suspect.
+    let mut since = None;
+    loop {
+        if !wait_until_done(inbox, since).await {
+            since = Some(Instant::now());
+        }
+        if inbox.ledger.lock().room(0) == 0 {
+            return;
+        }
         let _turn = timeout(ISOLATION_LIMIT, inbox.consumer.isolation.lock()).await;
         match catching(source.read_suspect(inbox)).await {
             Ok(true) => {}
@@ -99,8 +109,18 @@ async fn isolate<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
                 return sleep(PATIENCE).await;
             }
         }
-        if timeout(ISOLATION_LIMIT, inbox.idle()).await.is_err() {
-            return;
+        if !wait_until_done(inbox, since).await {
+            since = Some(Instant::now());
         }
     }
+}
+
+/// Returns `false` if it reaches the limit first.
+async fn wait_until_done<R: Clone>(inbox: &Inbox<R>, since: Option<Instant>) -> bool {
+    let waiting = async {
+        while !inbox.ledger.lock().is_done_since(since) {
+            let _ = timeout(Duration::from_millis(5), inbox.idle()).await;
+        }
+    };
+    timeout(ISOLATION_LIMIT, waiting).await.is_ok()
 }

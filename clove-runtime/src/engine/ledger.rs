@@ -4,13 +4,14 @@
 //! confirmed its verdict.
 
 use std::collections::{HashMap, VecDeque};
+use std::time::Duration;
 
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::pace::{self, Pace};
-use crate::Outcome;
 use crate::adapter::Delivery;
+use crate::{Headers, Outcome};
 
 /// Reading pauses while this many verdicts, or copies of this many bytes, await the broker.
 const MAX_UNSETTLED: usize = 4096;
@@ -32,8 +33,26 @@ pub(super) struct Slot<R> {
 pub(super) struct Copy<R> {
     pub(super) ticket: u64,
     pub(super) delivery: Delivery<R>,
-    /// `None` sets a suspect aside.
-    pub(super) outcome: Option<Outcome>,
+    pub(super) kind: CopyKind,
+}
+
+pub(super) enum CopyKind {
+    Retry { delay: Duration, headers: Box<Headers> },
+    Dead { reason: String, failures: u32 },
+    Suspect,
+}
+
+impl CopyKind {
+    /// `None` for an ack.
+    pub(super) fn of(outcome: Outcome) -> Option<Self> {
+        match outcome {
+            Outcome::Ack => None,
+            Outcome::Retry { delay, headers, .. } => {
+                Some(Self::Retry { delay, headers: Box::new(headers) })
+            }
+            Outcome::Reject { reason, failures } => Some(Self::Dead { reason, failures }),
+        }
+    }
 }
 
 pub(super) struct Ledger<R> {
@@ -51,6 +70,8 @@ pub(super) struct Ledger<R> {
     pub(super) handing_back: bool,
     /// A shutdown has begun, so a batch waits for nothing more.
     pub(super) closing: bool,
+    /// Suspects are being run, so a batch waits for nothing more.
+    pub(super) isolating: bool,
     /// Writes that the broker has refused and not yet accepted.
     pub(super) refusals: usize,
     /// Every message ever taken in, which lets a drain see that nothing moved.
@@ -75,6 +96,7 @@ impl<R: Clone> Ledger<R> {
             releases: Vec::new(),
             handing_back: false,
             closing: false,
+            isolating: false,
             refusals: 0,
             received: 0,
             next_ticket: 0,
@@ -116,22 +138,22 @@ impl<R: Clone> Ledger<R> {
         &mut self,
         slot: usize,
         now: Instant,
-        copy: Option<(Delivery<R>, Outcome)>,
+        copy: Option<(Delivery<R>, CopyKind)>,
     ) {
         let Some(Slot { receipt, since, .. }) = self.slots[slot].take() else { return };
         self.running -= 1;
         self.pace.handled(now - since);
         match copy {
             None => self.acks.push(receipt),
-            Some((delivery, outcome)) => self.add_copy(delivery, Some(outcome)),
+            Some((delivery, kind)) => self.add_copy(delivery, kind),
         }
     }
 
-    pub(super) fn add_copy(&mut self, delivery: Delivery<R>, outcome: Option<Outcome>) {
+    pub(super) fn add_copy(&mut self, delivery: Delivery<R>, kind: CopyKind) {
         self.next_ticket += 1;
         self.copies.insert(self.next_ticket, delivery.receipt.clone());
         self.copy_bytes += delivery.message.size();
-        self.new_copies.push(Copy { ticket: self.next_ticket, delivery, outcome });
+        self.new_copies.push(Copy { ticket: self.next_ticket, delivery, kind });
     }
 
     pub(super) fn copy_written(&mut self, copy: &Copy<R>) {
@@ -174,11 +196,22 @@ impl<R: Clone> Ledger<R> {
     }
 
     pub(super) fn is_stalled_by_refusals(&self) -> bool {
-        self.refusals > 0 && (self.is_backed_up() || !self.releases.is_empty())
+        // A broker that pushes up to a limit sends no more while that many are unsettled.
+        let is_blocked =
+            self.unsettled() >= self.window() && self.running + self.waiting.len() == 0;
+        self.refusals > 0
+            && (is_blocked || self.isolating || self.is_backed_up() || !self.releases.is_empty())
     }
 
     pub(super) fn is_backed_up(&self) -> bool {
         self.unsettled() >= MAX_UNSETTLED || self.copy_bytes >= MAX_COPY_BYTES
+    }
+
+    /// Whether what was started from `since` on is done, as far as the broker lets it be.
+    pub(super) fn is_done_since(&self, since: Option<Instant>) -> bool {
+        let is_running =
+            self.slots.iter().flatten().any(|slot| since.is_none_or(|since| slot.since >= since));
+        !is_running && self.waiting.is_empty() && self.unsettled() <= self.refusals
     }
 
     pub(super) fn is_empty(&self) -> bool {

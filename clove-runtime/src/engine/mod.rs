@@ -86,6 +86,8 @@ async fn keep_watch<S: Source>(source: Arc<S>, inbox: Arc<Inbox<S::Receipt>>) {
 impl<S: Source> Engine<S> {
     fn log_abandoned(&self) {
         let consumer = &self.inbox.consumer;
+        // Before the ledger is locked: a source may hold its own lock while it pushes.
+        let backlog = self.source.backlog(None).unwrap_or(0);
         let mut ledger = self.inbox.ledger.lock();
         for slot in ledger.slots.iter_mut().filter_map(Option::take) {
             let id = slot.id.as_deref();
@@ -96,7 +98,7 @@ impl<S: Source> Engine<S> {
             );
         }
         ledger.running = 0;
-        let count = ledger.waiting.len() + self.source.backlog(None).unwrap_or(0);
+        let count = ledger.waiting.len() + backlog;
         if count > 0 {
             consumer.meters.dropped(count);
             tracing::warn!(

@@ -4,10 +4,10 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use super::Inbox;
-use super::ledger::Copy;
+use super::ledger::{Copy, CopyKind};
+use crate::Result;
 use crate::adapter::{Backoff, Source};
 use crate::error::catching;
-use crate::{Outcome, Result};
 
 /// Each call carries whatever finished during the one before, so batches form without a timer.
 pub(super) async fn acks<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
@@ -46,16 +46,15 @@ pub(super) async fn copies<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
 }
 
 async fn write<S: Source>(source: &S, inbox: &Inbox<S::Receipt>, copy: Copy<S::Receipt>) {
-    match &copy.outcome {
-        Some(Outcome::Retry { delay, headers, .. }) => {
+    match &copy.kind {
+        CopyKind::Retry { delay, headers } => {
             persist(inbox, "a retry", || source.retry(&copy.delivery, *delay, headers)).await;
         }
-        Some(Outcome::Reject { reason, failures }) => {
+        CopyKind::Dead { reason, failures } => {
             persist(inbox, "a dead letter", || source.reject(&copy.delivery, reason, *failures))
                 .await;
         }
-        Some(Outcome::Ack) => {}
-        None => {
+        CopyKind::Suspect => {
             persist(inbox, "a redelivered message", || source.set_aside(&copy.delivery)).await;
             inbox.found_suspect();
         }

@@ -38,7 +38,7 @@ async fn run_singles<R: Clone>(inbox: &Inbox<R>, slot: usize) {
             .await;
         loop {
             let outcome = inbox.consumer.deliver(&delivery.message).await;
-            if let Some(delay) = delay_to_keep(inbox, std::slice::from_ref(&outcome)) {
+            if let Some(delay) = delay_to_keep(inbox, &outcome) {
                 sleep(delay).await;
             }
             let now = Instant::now();
@@ -68,20 +68,24 @@ async fn run_batches<R: Clone>(
             .consumer
             .deliver_batch(deliveries.iter().map(|it| it.message.clone()).collect())
             .await;
-        if let Some(delay) = delay_to_keep(inbox, &outcomes) {
-            sleep(delay).await;
-        }
+        let delay = outcomes.iter().filter_map(|outcome| delay_to_keep(inbox, outcome)).max();
         let finished = slots
             .clone()
             .zip(deliveries)
             .zip(outcomes)
             .map(|((slot, delivery), outcome)| (slot, delivery, outcome));
-        inbox.finish(finished, Instant::now(), |_| ());
+        let (at_once, later): (Vec<_>, Vec<_>) =
+            finished.partition(|(.., outcome)| delay_to_keep(inbox, outcome).is_none());
+        inbox.finish(at_once, Instant::now(), |_| ());
+        if let Some(delay) = delay {
+            sleep(delay).await;
+            inbox.finish(later, Instant::now(), |_| ());
+        }
         tokio::task::yield_now().await;
     }
 }
 
-/// Fills the slots until they are full, the first message has waited `wait`, or a shutdown begins.
+/// Fills the slots until they are full, the first message has waited `wait`, or there is a reason to hurry.
 async fn collect<R: Clone>(
     inbox: &Inbox<R>,
     slots: Range<usize>,
@@ -90,11 +94,12 @@ async fn collect<R: Clone>(
     // Workers that collected side by side would each end up with part of a batch.
     let _turn = inbox.collecting.lock().await;
     let mut batch = Vec::new();
-    let mut take_until = async |enough: usize, or_closing: bool| {
+    let mut take_until = async |enough: usize, or_hurried: bool| {
         let taken = inbox.until(&inbox.has_work, |ledger| {
             let (now, free) = (Instant::now(), slots.start + batch.len()..slots.end);
             batch.extend(free.map_while(|slot| ledger.start(slot, now)));
-            (batch.len() >= enough || (or_closing && ledger.closing)).then_some(())
+            (batch.len() >= enough || (or_hurried && (ledger.closing || ledger.isolating)))
+                .then_some(())
         });
         taken.await;
     };
@@ -104,13 +109,7 @@ async fn collect<R: Clone>(
 }
 
 /// A `retry_after` on a bus that cannot delay is waited out here, holding the handler's place.
-fn delay_to_keep<R>(inbox: &Inbox<R>, outcomes: &[Outcome]) -> Option<Duration> {
-    let delay = |outcome: &Outcome| {
-        if let Outcome::Retry { delay, .. } = outcome { Some(*delay) } else { None }
-    };
-    outcomes
-        .iter()
-        .filter_map(delay)
-        .max()
-        .filter(|delay| !inbox.consumer.bus_delays && !delay.is_zero())
+fn delay_to_keep<R>(inbox: &Inbox<R>, outcome: &Outcome) -> Option<Duration> {
+    let Outcome::Retry { delay, .. } = *outcome else { return None };
+    (!inbox.consumer.bus_delays && !delay.is_zero()).then_some(delay)
 }

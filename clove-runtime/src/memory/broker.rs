@@ -1,25 +1,18 @@
 //! Routes each message to the queues that want it.
 
-use std::collections::HashMap;
-use std::sync::Arc;
 use std::time::SystemTime;
-
-use smol_str::{SmolStr, ToSmolStr};
 
 use super::queue::Queue;
 use super::records::Records;
+use super::routes::Routes;
 use crate::Message;
-use crate::adapter::{Outgoing, Subscription, topic_matches};
-
-/// Channel names can be endless, as in `user.<id>`.
-const MAX_CACHED_ROUTES: usize = 4096;
+use crate::adapter::{Outgoing, Subscription};
 
 #[derive(Default)]
 pub(super) struct Broker {
     /// Never removed, so an index names a queue for good.
     pub(super) queues: Vec<Queue>,
-    /// The indices of the queues for each channel that was recently published to.
-    routes: HashMap<SmolStr, Arc<[usize]>>,
+    routes: Routes,
     pub(super) records: Records,
     last_id: u64,
 }
@@ -33,13 +26,13 @@ impl Broker {
             self.queues.len() - 1
         });
         self.queues[index].members += 1;
-        self.routes.clear();
+        self.routes = Routes::default();
         index
     }
 
     pub(super) fn leave(&mut self, index: usize) {
         self.queues[index].leave();
-        self.routes.clear();
+        self.routes = Routes::default();
     }
 
     /// Gives the message in `slot` to every queue or to none. Fails with the name of a full one.
@@ -50,19 +43,25 @@ impl Broker {
         has_headroom: impl Fn() -> bool,
     ) -> Result<(), &'static str> {
         let Some(outgoing) = slot else { return Ok(()) };
-        let route = self.route(outgoing.channel());
+        let route = self.routes.of(outgoing.channel(), &self.queues);
         for queue in route.iter().map(|&index| &self.queues[index]) {
             if queue.is_full(capacity, 1) && (!has_headroom() || queue.is_full(capacity, 2)) {
                 return Err(queue.subscription.name);
             }
         }
         self.last_id += 1;
-        let (serial, now) = (self.last_id.to_smolstr(), SystemTime::now());
-        for &index in route.iter() {
+        let (mut serial, now) = (itoa::Buffer::new(), SystemTime::now());
+        let mut body = std::mem::take(&mut outgoing.body);
+        let (id, length) = (outgoing.id().unwrap_or(serial.format(self.last_id)), body.len());
+        self.records.add_body(&body);
+        for (position, &index) in (1..).zip(route) {
             let queue = &mut self.queues[index];
-            let mut message = Message::new(&queue.subscription, outgoing.body().clone())
+            // The first clone of a body allocates, and most channels have one subscription.
+            let body =
+                if position == route.len() { std::mem::take(&mut body) } else { body.clone() };
+            let mut message = Message::new(&queue.subscription, body)
                 .with_channel(outgoing.channel())
-                .with_id(outgoing.id().or(Some(&serial)))
+                .with_id(Some(id))
                 .with_key(outgoing.key())
                 .with_timestamp(Some(now));
             if !outgoing.headers().is_empty() {
@@ -70,25 +69,7 @@ impl Broker {
             }
             queue.push(message);
         }
-        self.records.add_published(slot.take());
+        self.records.add_published(slot.take(), length);
         Ok(())
-    }
-
-    fn route(&mut self, channel: &str) -> Arc<[usize]> {
-        if let Some(route) = self.routes.get(channel) {
-            return Arc::clone(route);
-        }
-        let wants = |Queue { subscription, members, .. }: &Queue| match subscription.pattern {
-            _ if *members == 0 => false,
-            true => topic_matches(subscription.channel, channel),
-            false => subscription.channel == channel,
-        };
-        let route: Arc<[usize]> =
-            (0..self.queues.len()).filter(|&index| wants(&self.queues[index])).collect();
-        if self.routes.len() == MAX_CACHED_ROUTES {
-            self.routes.clear();
-        }
-        self.routes.insert(channel.into(), Arc::clone(&route));
-        route
     }
 }

@@ -5,6 +5,7 @@ mod admin;
 mod broker;
 mod queue;
 mod records;
+mod routes;
 
 use std::fmt;
 use std::sync::Arc;
@@ -20,7 +21,7 @@ use crate::adapter::{BoxSource, Outgoing, Source, Subscription, in_handler};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
 use crate::codec::Format;
-use crate::{Bus, Capabilities, DeadLetter, PublishError, Result, Retries};
+use crate::{BoxBus, Bus, Capabilities, DeadLetter, PublishError, Result, Retries};
 
 /// A bus that lives in this process and keeps nothing when it ends.
 ///
@@ -134,6 +135,10 @@ impl Bus for MemoryBus {
             Ok(()) => Ok(()),
             Err(full) => Box::pin(self.wait_for_room(slot, full)).await,
         }
+    }
+
+    fn boxed(self) -> BoxBus {
+        BoxBus::new(self)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {

@@ -12,6 +12,8 @@ use crate::adapter::{Delivery, Inbox, Source, Subscription};
 use crate::{Headers, Message, Result};
 
 const MAX_BYTES: usize = 64 * 1024 * 1024;
+/// Publishers wait while messages are moved to the inbox.
+const MAX_MOVE: usize = 64;
 
 pub(super) struct Queue {
     pub(super) subscription: Subscription,
@@ -99,7 +101,7 @@ impl Source for MemorySource {
     async fn read(&self, inbox: &Inbox<()>) -> Result<()> {
         inbox.connected();
         loop {
-            let room = inbox.room(0).await;
+            let room = inbox.room(0).await.min(MAX_MOVE);
             let changed = self.changed.notified();
             let (emptied, next_due) = self.queue(|queue| {
                 // Under the queue's lock, so that a drain finds each message in one place or the other.

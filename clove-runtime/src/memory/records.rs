@@ -55,7 +55,10 @@ impl Dead {
 }
 
 pub(super) struct Records {
-    published: Ring<Outgoing>,
+    /// Each with the length of its body. The bodies are copied end to end, which is quicker than sharing
+    /// them and freeing them long after.
+    published: Ring<(Outgoing, usize)>,
+    bodies: VecDeque<u8>,
     dead: Ring<Dead>,
     last_serial: u64,
 }
@@ -64,6 +67,7 @@ impl Default for Records {
     fn default() -> Self {
         Self {
             published: Ring::new(10_000, 16 * MIB),
+            bodies: VecDeque::new(),
             dead: Ring::new(100_000, 64 * MIB),
             last_serial: 0,
         }
@@ -71,10 +75,15 @@ impl Default for Records {
 }
 
 impl Records {
-    pub(super) fn add_published(&mut self, message: Option<Outgoing>) {
-        if let Some(message) = message {
-            self.published.push(message.body().len() + message.metadata_len(), message);
-        }
+    pub(super) fn add_body(&mut self, body: &[u8]) {
+        self.bodies.extend(body);
+    }
+
+    /// Follows `add_body`.
+    pub(super) fn add_published(&mut self, message: Option<Outgoing>, length: usize) {
+        let Some(message) = message else { return };
+        let forget = |(_, length)| drop(self.bodies.drain(..length));
+        self.published.push(length + message.metadata_len(), (message, length), forget);
     }
 
     pub(super) fn add_dead(
@@ -90,6 +99,7 @@ impl Records {
         self.dead.push(
             size,
             Dead { serial, subscription, message, reason, failures, at: SystemTime::now() },
+            drop,
         );
     }
 
@@ -102,13 +112,17 @@ impl Records {
     }
 
     pub(super) fn published(&self, format: &Format) -> Vec<Published> {
-        let record = |(_, message): &(_, Outgoing)| Published {
-            channel: message.channel().to_owned(),
-            payload: format.decode(message.body()).unwrap_or_default(),
-            body: message.body().clone(),
-            id: message.id().map(str::to_owned),
-            key: message.key().map(str::to_owned),
-            headers: message.headers().clone(),
+        let mut bodies = self.bodies.iter().copied();
+        let record = |(_, (message, length)): &(_, (Outgoing, usize))| {
+            let body: Bytes = bodies.by_ref().take(*length).collect();
+            Published {
+                channel: message.channel().to_owned(),
+                payload: format.decode(&body).unwrap_or_default(),
+                body,
+                id: message.id().map(str::to_owned),
+                key: message.key().map(str::to_owned),
+                headers: message.headers().clone(),
+            }
         };
         self.published.items.iter().map(record).collect()
     }
@@ -131,11 +145,12 @@ impl<T> Ring<T> {
         Self { items: VecDeque::new(), bytes: 0, max_items, max_bytes }
     }
 
-    fn push(&mut self, size: usize, item: T) {
+    fn push(&mut self, size: usize, item: T, mut forget: impl FnMut(T)) {
         self.bytes += size;
         while (self.items.len() >= self.max_items || self.bytes > self.max_bytes)
-            && let Some((size, _)) = self.items.pop_front()
+            && let Some((size, oldest)) = self.items.pop_front()
         {
+            forget(oldest);
             self.bytes -= size;
         }
         self.items.push_back((size, item));

@@ -2,7 +2,7 @@
 
 use futures_util::future::try_join_all;
 
-use super::names::{DEAD_STREAM, LANES, Lane, Names, RETRY_STREAM};
+use super::names::{BODY_STREAM, DEAD_STREAM, LANES, Lane, Names, RETRY_STREAM};
 use super::store::{Body, Stored};
 use super::{Shared, wire};
 use crate::adapter::{Counts, Decide, Fate, Subscription, carried, next_page_size};
@@ -113,12 +113,13 @@ async fn remove(
     redrive: Option<(Message, String)>,
 ) -> Result<()> {
     if let Some((message, unique)) = redrive {
-        bus.write_copy(&names.subject(Lane::Due), carried::copy(&message, 0), body, &unique)
+        bus.write_copy(&names.subject(Lane::Retry), carried::copy(&message, 0), body, &unique)
             .await?;
-        return bus.delete_dead(sequence).await;
+        return bus.delete(DEAD_STREAM, sequence).await;
     }
-    for sequence in [sequence].into_iter().chain(body.kept_at) {
-        bus.delete_dead(sequence).await?;
+    bus.delete(DEAD_STREAM, sequence).await?;
+    match body.kept_at {
+        Some(sequence) => bus.delete(BODY_STREAM, sequence).await,
+        None => Ok(()),
     }
-    Ok(())
 }

@@ -9,7 +9,7 @@ use async_nats::connection::State;
 use async_nats::{Client, HeaderMap, Request, RequestErrorKind, Subject};
 use bytes::Bytes;
 use serde::Deserialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, timeout, timeout_at};
@@ -137,6 +137,7 @@ impl Api {
         let (deadline, connections, mut signals) =
             (self.deadline(), self.connections(), signals.into_iter());
         let Some((last_subject, last)) = signals.next_back() else { return Ok(()) };
+        let consumer = super::wire::consumer_of(&last_subject);
         let sending = async {
             for (subject, signal) in signals {
                 self.client
@@ -151,10 +152,15 @@ impl Api {
             _ if connections != self.connections() => {
                 Err(Fault::NoAnswer("the connection to NATS was lost".to_owned()))
             }
-            // A consumer that is gone waits for nothing.
-            Ok(_) | Err(Fault::NoResponders) => Ok(()),
-            Err(fault) => Err(fault),
+            Err(Fault::NoResponders) => self.unless_gone(&consumer.unwrap_or_default()).await,
+            answered => answered.map(drop),
         }
+    }
+
+    /// A consumer that is gone waits for no ack. One that is electing a leader must be told again.
+    async fn unless_gone(&self, consumer: &str) -> Result<(), Fault> {
+        let info = self.find::<IgnoredAny>(&format!("CONSUMER.INFO.{consumer}"), None).await?;
+        info.map_or(Ok(()), |_| Err(Fault::NoResponders))
     }
 
     async fn request(

@@ -120,6 +120,13 @@ impl JetStreamBuilder {
                 _ => Backoff::RECONNECT.delay(attempts.try_into().unwrap_or(u32::MAX)),
             },
         );
+        // The client logs its addresses.
+        let without_login = |server: &ServerAddr| {
+            let mut url = server.clone().into_inner();
+            let _ = (url.set_username(""), url.set_password(None));
+            ServerAddr::from_url(url)
+        };
+        let servers = servers.iter().map(without_login).collect::<Result<Vec<_>, _>>()?;
         let client = within(timeout, Box::pin(options.connect(servers))).await;
         self.open(client.map_err(|cause| format!("cannot reach {place}: {cause}"))?, true).await
     }

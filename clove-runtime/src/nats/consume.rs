@@ -1,6 +1,5 @@
 //! Reads a subscription's consumers, and creates them again at the right place if JetStream loses them.
 
-use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use tokio::time::{Instant, sleep};
@@ -55,15 +54,11 @@ impl ConsumerSource {
     }
 
     pub(super) fn redeclare_soon(&self) {
-        self.must_declare.store(true, Relaxed);
+        self.must_declare.set();
     }
 
     async fn declare_if_needed(&self) -> Result<()> {
-        if self.must_declare.load(Relaxed) {
-            self.declare().await?;
-            self.must_declare.store(false, Relaxed);
-        }
-        Ok(())
+        self.must_declare.run_if_set(|| self.declare()).await
     }
 
     /// Runs until something fails.
@@ -71,12 +66,13 @@ impl ConsumerSource {
         let reading = async {
             self.bus.api.check_connected()?;
             let connections = self.bus.api.connections();
-            if self.must_declare.load(Relaxed) {
+            if self.must_declare.is_set() {
                 self.declare_if_needed().await?;
                 self.rescue_unreadable().await?;
             }
-            let (main, due) = (self.read_lane(Lane::Main, inbox), self.read_lane(Lane::Due, inbox));
-            tokio::try_join!(main, due, self.run_timers(), self.watch(connections, inbox))
+            let (main, due) =
+                (self.read_lane(Lane::Main, inbox), self.read_lane(Lane::Retry, inbox));
+            tokio::try_join!(main, due, self.run_timers(inbox), self.watch(connections, inbox))
         };
         let failure = reading.await.map(drop);
         self.redeclare_soon();
@@ -154,6 +150,15 @@ impl ConsumerSource {
         inbox: &Inbox<Receipt>,
     ) -> Result<()> {
         let mut deliveries = self.deliveries(lane, messages).await?;
+        for delivery in deliveries
+            .extract_if(.., |it| it.receipt.body_kept_at.is_some() && it.message.body().is_empty())
+        {
+            inbox.reject(
+                delivery,
+                "The message's body was deleted from the stream CLOVE-BODIES",
+                0,
+            );
+        }
         let suspects = deliveries
             .extract_if(.., |it| self.caps[lane as usize].is_suspect(it.receipt.stamp.delivery));
         suspects.for_each(|suspect| inbox.set_aside(suspect));

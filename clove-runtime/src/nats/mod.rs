@@ -28,7 +28,7 @@ use tokio::time::Instant;
 use crate::adapter::{BoxSource, Outgoing, Source, Subscription, keep_trying, within};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
-use crate::{Bus, Capabilities, PublishError, Result, Retries};
+use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
 
 /// A bus on NATS JetStream, with confirmed publishes, durable delayed retries and dead letters.
 ///
@@ -100,6 +100,10 @@ impl Bus for JetStream {
             Fault::NoAnswer(_) => PublishError::unknown(channel, fault),
             Fault::NoResponders | Fault::Refused { .. } => PublishError::not_stored(channel, fault),
         })
+    }
+
+    fn boxed(self) -> BoxBus {
+        BoxBus::new(self)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {

@@ -5,6 +5,8 @@ use crate::adapter::{Subscription, stable_hash};
 
 pub(super) const RETRY_STREAM: &str = "CLOVE-RETRY";
 pub(super) const DEAD_STREAM: &str = "CLOVE-DEAD";
+pub(super) const BODY_STREAM: &str = "CLOVE-BODIES";
+pub(super) const BODY_ROOT: &str = "_CLOVE.bodies";
 pub(super) const RETRY_ROOT: &str = "_CLOVE.retry";
 pub(super) const DEAD_ROOT: &str = "_CLOVE.dead";
 
@@ -16,14 +18,14 @@ pub(super) enum Lane {
     /// The channel's own stream.
     Main,
     /// Due retries and redriven letters.
-    Due,
+    Retry,
     /// Retries that wait.
     Delayed,
     /// Messages that may have killed a process.
     Suspect,
 }
 
-pub(super) const LANES: [Lane; 4] = [Lane::Main, Lane::Due, Lane::Delayed, Lane::Suspect];
+pub(super) const LANES: [Lane; 4] = [Lane::Main, Lane::Retry, Lane::Delayed, Lane::Suspect];
 
 /// The subject or filter for a channel, or why NATS cannot have it.
 pub(super) fn subject(
@@ -49,6 +51,8 @@ pub(super) fn subject(
     {
         "it would match nothing. A wildcard is a whole token, `*` for one or a final `>` for one or more, and `#` is \
          none: write as in `pattern(\"orders.>\")`"
+    } else if subject.split('.').next().is_some_and(is_wildcard) {
+        "it could span several streams, and a consumer reads one: begin it with a fixed token, or give the bus a `prefix`"
     } else {
         return Ok(subject);
     };
@@ -89,7 +93,7 @@ impl Names {
     }
 
     pub(super) fn consumer(&self, lane: Lane) -> String {
-        format!("{}{}", self.base, ["", "_due", "_delayed", "_suspect"][lane as usize])
+        format!("{}{}", self.base, ["", "_retry", "_delayed", "_suspect"][lane as usize])
     }
 
     pub(super) fn subject(&self, lane: Lane) -> String {
@@ -132,8 +136,8 @@ mod tests {
         let names =
             Names::new(&Options::default(), &Subscription::new("orders.created", "billing"));
         assert_eq!(
-            names.subject(Lane::Due),
-            "_CLOVE.retry.billing_orders_created_160cb2a0bc7304a9_due"
+            names.subject(Lane::Retry),
+            "_CLOVE.retry.billing_orders_created_160cb2a0bc7304a9_retry"
         );
         assert_eq!(
             [stream_name("orders"), stream_name("Orders")],

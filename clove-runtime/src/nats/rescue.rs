@@ -27,7 +27,9 @@ impl ConsumerSource {
         while after < last {
             let stored = self.bus.stored(&stream, after + 1, Some(&self.names.filter)).await?;
             let Some(stored) = stored.filter(|stored| stored.sequence <= last) else { break };
-            if let (headers, false) = wire::decode_raw(&stored.header_block) {
+            let (headers, is_readable) = wire::decode_raw(&stored.header_block);
+            // The server has replaced any bytes in the subject that are not UTF-8.
+            if !is_readable || stored.subject.contains(char::REPLACEMENT_CHARACTER) {
                 let time = humantime::parse_rfc3339(&stored.time)?
                     .duration_since(SystemTime::UNIX_EPOCH)?;
                 let stamp = Stamp { delivery: 1, sequence: stored.sequence, stored: time };
@@ -42,7 +44,7 @@ impl ConsumerSource {
                 let headers = carried::copy(&message, message.failures());
                 let receipt = Receipt { lane: Lane::Main, ack_subject, stamp, body_kept_at: None };
                 self.move_to(
-                    &self.names.subject(Lane::Due),
+                    &self.names.subject(Lane::Retry),
                     &Delivery { message, receipt },
                     headers,
                 )

@@ -1,7 +1,7 @@
 //! One subscription: its state, and how its verdicts reach JetStream. `consume.rs` has the reading.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
 use async_nats::Subject;
@@ -10,12 +10,12 @@ use parking_lot::Mutex;
 
 use super::Shared;
 use super::consume::Position;
-use super::names::{LANES, Lane, Names};
+use super::names::{BODY_STREAM, LANES, Lane, Names};
 use super::pull::Pull;
 use super::store::Body;
 use super::timers::ServerClock;
 use super::wire::{self, Stamp};
-use crate::adapter::{CrashCap, Delivery, Inbox, Source, Subscription, carried};
+use crate::adapter::{CrashCap, Delivery, Inbox, Redo, Source, Subscription, carried};
 use crate::{Headers, Result};
 
 pub(super) const ACK: Bytes = Bytes::from_static(b"+ACK");
@@ -35,7 +35,7 @@ pub(super) struct ConsumerSource {
     pub(super) subscription: Subscription,
     pub(super) names: Names,
     pub(super) position: Mutex<Position>,
-    /// For the main, due and delayed lanes.
+    /// For the main, retry and delayed lanes.
     pub(super) pulls: [tokio::sync::Mutex<Option<Pull>>; 3],
     /// Waiting retries that are received and not yet settled: what a pause must hand back.
     pub(super) timers_in_hand: Mutex<Vec<Subject>>,
@@ -44,7 +44,7 @@ pub(super) struct ConsumerSource {
     pub(super) caps: [CrashCap; 2],
     pub(super) clock: ServerClock,
     /// After a failure, streams or consumers may be gone.
-    pub(super) must_declare: AtomicBool,
+    pub(super) must_declare: Redo,
 }
 
 impl ConsumerSource {
@@ -111,7 +111,7 @@ impl Source for ConsumerSource {
     async fn ack(&self, receipts: &[Receipt]) -> Result<()> {
         self.signal(receipts, &ACK).await?;
         for sequence in receipts.iter().filter_map(|receipt| receipt.body_kept_at) {
-            self.bus.delete_dead(sequence).await?;
+            self.bus.delete(BODY_STREAM, sequence).await?;
         }
         Ok(())
     }
@@ -125,7 +125,7 @@ impl Source for ConsumerSource {
     ) -> Result<()> {
         let mut headers = carried::copy(&delivery.message, delivery.message.attempt());
         if delay.is_zero() {
-            return self.move_to(&self.names.subject(Lane::Due), delivery, headers).await;
+            return self.move_to(&self.names.subject(Lane::Retry), delivery, headers).await;
         }
         headers.insert(wire::DELAY.to_owned(), delay.as_nanos().div_ceil(1_000_000).to_string());
         self.move_to(&self.names.subject(Lane::Delayed), delivery, headers).await

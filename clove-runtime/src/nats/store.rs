@@ -8,7 +8,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 
 use super::api::Fault;
-use super::names::{DEAD_ROOT, DEAD_STREAM};
+use super::names::{BODY_ROOT, BODY_STREAM};
 use super::{Shared, wire};
 use crate::{Headers, Result};
 
@@ -47,7 +47,7 @@ impl Shared {
                 Err(Fault::TooLarge(_)) => {
                     self.api
                         .store(
-                            &format!("{DEAD_ROOT}.bodies"),
+                            &format!("{BODY_ROOT}.kept"),
                             None,
                             body.bytes.clone(),
                             self.api.deadline(),
@@ -62,7 +62,7 @@ impl Shared {
         if body.kept_at.is_none()
             && matches!(stored, Err(Fault::NoResponders | Fault::Refused { .. }))
         {
-            self.delete_dead(kept_at).await?;
+            self.delete(BODY_STREAM, kept_at).await?;
         }
         Ok(stored.map(drop)?)
     }
@@ -71,7 +71,7 @@ impl Shared {
     pub(super) async fn body_of(&self, headers: &Headers, bytes: Bytes) -> Result<Body> {
         let kept_at = headers.get(wire::BODY_AT).and_then(|sequence| sequence.parse().ok());
         let Some(sequence) = kept_at else { return Ok(Body { bytes, kept_at }) };
-        let kept = self.stored(DEAD_STREAM, sequence, None).await?;
+        let kept = self.stored(BODY_STREAM, sequence, None).await?;
         Ok(Body { bytes: kept.map(|kept| kept.body).unwrap_or_default(), kept_at })
     }
 
@@ -113,16 +113,14 @@ impl Shared {
     }
 
     /// Removes a letter or a kept body. One that is gone already is no error.
-    pub(super) async fn delete_dead(&self, sequence: u64) -> Result<()> {
+    pub(super) async fn delete(&self, stream: &str, sequence: u64) -> Result<()> {
         let request = json!({ "seq": sequence, "no_erase": true });
         match self
             .api
-            .call::<IgnoredAny>(&format!("STREAM.MSG.DELETE.{DEAD_STREAM}"), Some(request))
+            .call::<IgnoredAny>(&format!("STREAM.MSG.DELETE.{stream}"), Some(request))
             .await
         {
-            Err(Fault::Refused { .. })
-                if self.stored(DEAD_STREAM, sequence, None).await?.is_none() =>
-            {
+            Err(Fault::Refused { .. }) if self.stored(stream, sequence, None).await?.is_none() => {
                 Ok(())
             }
             deleted => Ok(deleted.map(drop)?),

@@ -7,7 +7,9 @@ use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
 use super::Shared;
-use super::names::{self, DEAD_ROOT, DEAD_STREAM, Lane, Names, RETRY_ROOT, RETRY_STREAM};
+use super::names::{
+    self, BODY_ROOT, BODY_STREAM, DEAD_ROOT, DEAD_STREAM, Lane, Names, RETRY_ROOT, RETRY_STREAM,
+};
 use crate::Result;
 
 const MAX_KNOWN_SUBJECTS: usize = 4096;
@@ -51,6 +53,7 @@ pub(super) struct StreamInfo {
 #[derive(Deserialize)]
 pub(super) struct StreamState {
     pub(super) last_seq: u64,
+    pub(super) last_ts: String,
     #[serde(default)]
     pub(super) subjects: std::collections::HashMap<String, u64>,
 }
@@ -71,7 +74,6 @@ impl Shared {
         let found: Found =
             self.api.call("STREAM.NAMES", Some(json!({ "subject": subject }))).await?;
         let mut streams = found.streams.unwrap_or_default();
-        streams.retain(|name| name != RETRY_STREAM && name != DEAD_STREAM);
         match streams.len() {
             0 | 1 => Ok(streams.pop()),
             _ => Err(format!("{subject:?} spans the streams {streams:?}, and a consumer reads one: narrow the pattern").into()),
@@ -82,13 +84,6 @@ impl Shared {
     /// which no two applications can disagree about.
     pub(super) async fn stream_for(&self, subject: &str) -> Result<String> {
         let token = subject.split('.').next().unwrap_or_default();
-        if token == "*" || token == ">" {
-            let fix = "begin the pattern with a fixed token, or give the bus a `prefix`";
-            return Err(format!(
-                "{subject:?} could span several streams, and a consumer reads one: {fix}"
-            )
-            .into());
-        }
         if let Some(stream) = self.find_stream(subject).await? {
             return Ok(stream);
         }
@@ -120,9 +115,11 @@ impl Shared {
     }
 
     pub(super) async fn own_streams(&self) -> Result<()> {
-        for (name, root, retention) in
-            [(RETRY_STREAM, RETRY_ROOT, "workqueue"), (DEAD_STREAM, DEAD_ROOT, "limits")]
-        {
+        for (name, root, retention) in [
+            (RETRY_STREAM, RETRY_ROOT, "workqueue"),
+            (DEAD_STREAM, DEAD_ROOT, "limits"),
+            (BODY_STREAM, BODY_ROOT, "limits"),
+        ] {
             match self.stream_info(name, None).await? {
                 Some(_) => {}
                 None if self.options.declare => {

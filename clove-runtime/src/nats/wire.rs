@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use async_nats::{HeaderMap, HeaderName};
+use async_nats::{HeaderMap, HeaderName, StatusCode};
 
 use crate::Headers;
 use crate::adapter::{Outgoing, carried};
@@ -11,7 +11,7 @@ use crate::adapter::{Outgoing, carried};
 const ESCAPED: &str = "x-clove-headers";
 /// On a retry that waits: for how many milliseconds after the server stored it.
 pub(super) const DELAY: &str = "x-clove-delay";
-/// On a copy that had no room for its body: the body's sequence in the dead-letter stream.
+/// On a copy that had no room for its body: the body's sequence in the stream of bodies.
 pub(super) const BODY_AT: &str = "x-clove-body-at";
 pub(super) const DEDUPLICATION_ID: &str = "Nats-Msg-Id";
 
@@ -73,7 +73,7 @@ pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
         line.split_once(':').is_some_and(|(name, _)| name.parse::<HeaderName>().is_ok())
     };
     let is_readable = block.is_empty()
-        || (str::from_utf8(block).is_ok_and(|text| text.starts_with("NATS/1.0"))
+        || (str::from_utf8(block).is_ok_and(has_legal_status)
             && lines().enumerate().all(|(index, line)| {
                 is_legal(line) || (index > 0 && line.starts_with(char::is_whitespace))
             }));
@@ -85,6 +85,13 @@ pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
         ),
         is_readable,
     )
+}
+
+fn has_legal_status(block: &str) -> bool {
+    let status = block.lines().next().and_then(|line| line.strip_prefix("NATS/1.0"));
+    status.is_some_and(|status| {
+        status.split_whitespace().next().is_none_or(|code| code.parse::<StatusCode>().is_ok())
+    })
 }
 
 fn gather<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> Headers {
@@ -104,6 +111,18 @@ fn gather<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> Headers {
     headers
 }
 
+/// An ack subject's tokens, from the stream's name on.
+fn ack_tokens(subject: &str) -> Option<impl Iterator<Item = &str>> {
+    let tokens = subject.strip_prefix("$JS.ACK.")?.split('.');
+    let skipped = if tokens.clone().count() == 7 { 0 } else { 2 };
+    Some(tokens.skip(skipped))
+}
+
+/// `<stream>.<consumer>`
+pub(super) fn consumer_of(ack_subject: &str) -> Option<String> {
+    Some(ack_tokens(ack_subject)?.take(2).collect::<Vec<_>>().join("."))
+}
+
 /// What a delivery's ack subject says about it.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Stamp {
@@ -116,11 +135,7 @@ pub(super) struct Stamp {
 impl Stamp {
     /// `$JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<delivery>.<sequence>.<_>.<nanoseconds>.<_>[..]`
     pub(super) fn parse(subject: &str) -> Option<Self> {
-        let subject = subject.strip_prefix("$JS.ACK.")?;
-        let mut numbers = subject
-            .split('.')
-            .skip(if subject.split('.').count() == 7 { 2 } else { 4 })
-            .map(str::parse::<u64>);
+        let mut numbers = ack_tokens(subject)?.skip(2).map(str::parse::<u64>);
         let (delivery, sequence, stored) =
             (numbers.next()?.ok()?, numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
         Some(Self {

@@ -13,6 +13,8 @@ use super::fault::Fault;
 use super::link::Link;
 
 const MAX_BATCH: usize = 256;
+/// Enough to keep Redis busy. With more, the batches are smaller.
+const MAX_IN_FLIGHT: usize = 3;
 
 struct Request {
     command: Cmd,
@@ -54,7 +56,7 @@ async fn serve(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Request>) {
         tokio::select! {
             biased;
             Some(()) = in_flight.next() => {}
-            received = queue.recv_many(&mut batch, MAX_BATCH) => match received {
+            received = queue.recv_many(&mut batch, MAX_BATCH), if in_flight.len() < MAX_IN_FLIGHT => match received {
                 0 => return,
                 _ => in_flight.push(send_batch(&link, std::mem::take(&mut batch))),
             },
@@ -63,6 +65,17 @@ async fn serve(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Request>) {
 }
 
 async fn send_batch(link: &Link, mut batch: Vec<Request>) {
+    let now = Instant::now();
+    // Those that ran out of time in the queue, or whose callers have gone, are certainly not sent.
+    for late in batch.extract_if(.., |it| it.reply.is_closed() || it.deadline <= now) {
+        let _ = late.reply.send(Err(Fault::Unreachable(format!(
+            "{} did not answer earlier publishes",
+            link.target.describe()
+        ))));
+    }
+    if batch.is_empty() {
+        return;
+    }
     let mut pipeline = Pipeline::with_capacity(batch.len());
     for request in &mut batch {
         pipeline.add_command(std::mem::take(&mut request.command));

@@ -5,6 +5,7 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
 use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, Value, cmd};
 use tokio::time::{Instant, sleep, timeout_at};
 
@@ -44,11 +45,16 @@ pub(super) struct Link {
 
 impl Link {
     /// Fails if the server cannot be reached or used. `by_key` routes a cluster's commands by key.
-    pub(super) async fn open(
-        Client(mut target): Client,
+    pub(super) fn open(
+        client: Client,
         limit: Duration,
         by_key: bool,
-    ) -> Result<Self> {
+    ) -> BoxFuture<'static, Result<Self>> {
+        // Boxed, so that the client is compiled here and not in each application.
+        Box::pin(Self::connect(client, limit, by_key))
+    }
+
+    async fn connect(Client(mut target): Client, limit: Duration, by_key: bool) -> Result<Self> {
         let place = target.describe();
         let surveyed = within(limit, target.survey(limit)).await;
         if surveyed.map_err(|error| format!("cannot use {place}: {error}"))? && by_key {

@@ -60,7 +60,7 @@ pub(crate) fn publish_span(bus: &BoxBus, message: &mut Outgoing) -> Span {
         match extract(message.headers()) {
             Some(context) => drop(span.set_parent(context)),
             None => TraceContextPropagator::new()
-                .inject_context(&span.context(), &mut Writer(&mut message.headers)),
+                .inject_context(&span.context(), &mut Writer(&mut message.extras().headers)),
         }
     }
     span

@@ -11,4 +11,4 @@ CREATE TABLE outbox (id TEXT PRIMARY KEY, channel TEXT NOT NULL, payload TEXT NO
 CREATE INDEX outbox_by_due ON outbox (due);
 
 -- The messages whose effects are committed.
-CREATE TABLE handled (subscription TEXT NOT NULL, message_id TEXT NOT NULL, PRIMARY KEY (subscription, message_id));
+CREATE TABLE handled (subscription TEXT NOT NULL, message_id TEXT NOT NULL, at TIMESTAMP NOT NULL DEFAULT CURRENT_TIMESTAMP, PRIMARY KEY (subscription, message_id));

@@ -215,3 +215,25 @@ async fn renewal_raises_no_count_and_takes_back_no_lost_lease() {
     tokio::time::sleep(ms(250)).await;
     assert_eq!(redis.pending(CHANNEL, "billing").await[0].0, "thief");
 }
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_failure_just_after_its_group_or_its_retry_entry_was_lost_is_not_lost() {
+    let redis = Redis::start().await;
+    let app = start_on(&redis, streams().sweep_interval(ms(1000)), &["jobs/billing"]).await;
+    let journal = &app.ctx().journal;
+    journal.pause(true);
+    publish(&app, CHANNEL, [Job::new(1).failing(1)]).await;
+    journal.wait_for_runs(1).await;
+    redis.call::<()>("XGROUP DESTROY orders.created billing").await;
+    journal.pause(false);
+    journal.wait_for_success(1).await;
+
+    publish(&app, CHANNEL, [Job::new(2).failing(2).sleeping(1500)]).await;
+    eventually("the retry", async || {
+        journal.runs().iter().any(|run| run.n == 2 && run.message.attempt() == 2)
+    })
+    .await;
+    redis.call::<()>("DEL {orders.created}:billing:retry").await;
+    journal.wait_for_success(2).await;
+}

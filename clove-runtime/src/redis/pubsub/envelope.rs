@@ -35,7 +35,7 @@ pub(super) fn unwrap(message: Bytes) -> (Bytes, Headers) {
     let json = message.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&message).trim_ascii_start();
     // serde would also take an array for a struct.
     match json.starts_with(b"{").then(|| serde_json::from_slice::<Envelope>(json)) {
-        Some(Ok(envelope)) => (message.slice_ref(envelope.d.get().as_bytes()), envelope.h),
+        Some(Ok(envelope)) => (Bytes::copy_from_slice(envelope.d.get().as_bytes()), envelope.h),
         _ => (message, Headers::new()),
     }
 }

@@ -15,7 +15,7 @@ use super::link::{DEFAULT_TIMEOUT, Link};
 use super::server::Target;
 use super::{Client, url};
 use crate::adapter::{BoxSource, Outgoing, Source, Subscription, check_durations};
-use crate::{Bus, Capabilities, PublishError, Result, Retries, Tls};
+use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries, Tls};
 
 /// A bus on Redis Pub/Sub. It keeps nothing and never retries, and every replica gets every message.
 ///
@@ -65,6 +65,10 @@ impl Bus for RedisPubSub {
             return Err(PublishError::invalid(channel, fix));
         }
         self.gather.send(command).await.map_err(|fault| fault.into_publish_error(channel))
+    }
+
+    fn boxed(self) -> BoxBus {
+        BoxBus::new(self)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {

@@ -94,7 +94,11 @@ impl Layout {
             }
             _ => {
                 let fields = receipt.fields.insert(Arc::new(pairs(values)));
-                self.message(fields, id_text, lane == Lane::Retry)
+                let message = self.message(fields, id_text, lane == Lane::Retry);
+                let extra =
+                    fields.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
+                        - message.body().len();
+                message.with_extra_size(extra)
             }
         };
         Some(Delivery { message, receipt })

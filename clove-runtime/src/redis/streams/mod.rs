@@ -26,7 +26,7 @@ use super::link::Link;
 use crate::adapter::{BoxSource, Outgoing, Source, Subscription};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
-use crate::{Bus, Capabilities, PublishError, Result};
+use crate::{BoxBus, Bus, Capabilities, PublishError, Result};
 
 /// A bus on Redis Streams, with durable delayed retries and dead letters. It has no patterns.
 ///
@@ -62,9 +62,13 @@ impl RedisStreams {
 
     fn new(link: Link, options: Options) -> Self {
         let link = Arc::new(link);
+        let dead = options
+            .dead_letter
+            .as_ref()
+            .map(|name| keys::stream(&options.prefix, name).into_owned());
         let trimmer = options
             .max_len
-            .map(|max_len| Trimmer::new(Arc::clone(&link), max_len, options.scan_interval()));
+            .map(|max_len| Trimmer::new(Arc::clone(&link), max_len, dead, options.scan_interval()));
         let gather = Gather::new(Arc::clone(&link));
         Self { shared: Arc::new(Shared { link, options, trimmer }), gather }
     }
@@ -84,6 +88,10 @@ impl Bus for RedisStreams {
             trimmer.mark(&stream);
         }
         sent.map_err(|fault| fault.into_publish_error(message.channel()))
+    }
+
+    fn boxed(self) -> BoxBus {
+        BoxBus::new(self)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {

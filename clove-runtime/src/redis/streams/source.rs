@@ -39,6 +39,8 @@ pub(super) struct StreamSource {
     pub(super) next_retry: Alarm,
     /// On a cluster: dead letters that are written, and whose originals are not yet acked.
     copied: Mutex<HashSet<(Lane, EntryId)>>,
+    /// Originals whose copy was sent and got no answer.
+    unanswered: Mutex<HashSet<(Lane, EntryId)>>,
     deleted: AtomicU64,
     log: LogLimit,
 }
@@ -58,6 +60,7 @@ impl StreamSource {
             joined: Instant::now(),
             next_retry: Alarm::default(),
             copied: Mutex::default(),
+            unanswered: Mutex::default(),
             deleted: AtomicU64::new(0),
             log: LogLimit::default(),
         };
@@ -117,14 +120,26 @@ impl StreamSource {
         action: &str,
         fields: &Fields,
     ) -> Result<bool, Fault> {
+        let original = (receipt.lane, receipt.id);
+        let may_repeat = self.unanswered.lock().contains(&original);
         let written = self.bus.link.run(&COPY, 2, |command| {
             self.identify(command.arg(self.keys.of(receipt.lane)).arg(target));
             write_fields(
-                command.arg(receipt.id).arg(receipt.lane == Lane::Retry).arg(action),
+                command
+                    .arg(receipt.id)
+                    .arg(receipt.lane == Lane::Retry)
+                    .arg(may_repeat)
+                    .arg(action),
                 fields,
             )
         });
-        written.await
+        let written = written.await;
+        match written {
+            Ok(_) => _ = self.unanswered.lock().remove(&original),
+            Err(Fault::NoAnswer(_)) => _ = self.unanswered.lock().insert(original),
+            Err(_) => {}
+        }
+        written
     }
 
     /// On a cluster the dead letters are on another slot, so no script can reach both streams.

@@ -9,7 +9,7 @@ use tokio::time::{Instant, sleep, timeout_at};
 use super::entry::Receipt;
 use super::source::StreamSource;
 use crate::Result;
-use crate::adapter::{Inbox, Trouble};
+use crate::adapter::{Inbox, Trouble, within};
 use crate::redis::fault::Fault;
 use crate::redis::link::{Script, script};
 
@@ -67,10 +67,11 @@ impl StreamSource {
     /// Runs until the connection fails. It is also what notices that while every handler is busy.
     pub(super) async fn watch_pending(&self, inbox: &Inbox<Receipt>) -> Result<()> {
         let options = &self.bus.options;
+        let patience = (options.block_timeout * 2).max(Duration::from_secs(1));
         let (mut tidied, mut _shown) = (Instant::now(), None);
         loop {
             sleep(options.scan_interval()).await;
-            if self.scan().await? {
+            if within(patience, self.scan()).await? {
                 self.recovery.wanted.notify_one();
             }
             if tidied.elapsed() >= options.sweep_interval {

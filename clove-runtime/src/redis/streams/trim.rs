@@ -1,6 +1,6 @@
 //! `max_len`: trims the channels that this process has published to or acked on.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -17,6 +17,8 @@ static TRIM: Script = script!("scripts/trim.lua");
 
 /// Redis trims whole nodes, of up to 100 entries by default.
 const SLACK: u64 = 200;
+/// After a group vanishes, its consumers get this long to make it again before its entries can go.
+const GROUP_GRACE: Duration = Duration::from_secs(30);
 const WARN_EVERY: Duration = Duration::from_secs(60);
 
 pub(super) struct Trimmer {
@@ -27,6 +29,10 @@ pub(super) struct Trimmer {
 struct Work {
     link: Arc<Link>,
     max_len: u64,
+    /// Never trimmed, though a consumer may read it.
+    dead: Option<String>,
+    /// How many groups each stream had at its last trim, and when.
+    groups: Mutex<HashMap<String, (u64, Instant)>>,
     marked: Mutex<HashSet<String>>,
     has_marks: Notify,
     /// The streams that were named in a warning since that instant.
@@ -35,10 +41,15 @@ struct Work {
 }
 
 impl Trimmer {
-    pub(super) fn new(link: Arc<Link>, max_len: u64, interval: Duration) -> Self {
-        let (marked, has_marks, log) = Default::default();
+    pub(super) fn new(
+        link: Arc<Link>,
+        max_len: u64,
+        dead: Option<String>,
+        interval: Duration,
+    ) -> Self {
+        let (groups, marked, has_marks, log) = Default::default();
         let warned = Mutex::new((Instant::now(), HashSet::new()));
-        let work = Arc::new(Work { link, max_len, marked, has_marks, warned, log });
+        let work = Arc::new(Work { link, max_len, dead, groups, marked, has_marks, warned, log });
         let background = Arc::clone(&work);
         let task = tokio::spawn(async move {
             loop {
@@ -52,7 +63,7 @@ impl Trimmer {
 
     pub(super) fn mark(&self, stream: &str) {
         let mut marked = self.work.marked.lock();
-        if !marked.contains(stream) {
+        if !marked.contains(stream) && self.work.dead.as_deref() != Some(stream) {
             marked.insert(stream.to_owned());
             self.work.has_marks.notify_one();
         }
@@ -67,6 +78,7 @@ impl Trimmer {
 impl Work {
     async fn trim_marked(&self) {
         let marked = std::mem::take(&mut *self.marked.lock());
+        self.groups.lock().retain(|_, (_, seen)| seen.elapsed() < GROUP_GRACE);
         for stream in marked {
             if let Err(fault) = self.trim(&stream).await
                 && let Some(suppressed) = self.log.admit()
@@ -78,8 +90,14 @@ impl Work {
 
     async fn trim(&self, stream: &str) -> Result<(), Fault> {
         loop {
-            let (removed, length, slowest): (u64, u64, Option<Vec<u8>>) =
-                self.link.run(&TRIM, 1, |command| command.arg(stream).arg(self.max_len)).await?;
+            let known = self.groups.lock().get(stream).map_or(0, |(count, _)| *count);
+            let (removed, length, slowest, groups): (u64, u64, Option<Vec<u8>>, u64) = self
+                .link
+                .run(&TRIM, 1, |command| command.arg(stream).arg(self.max_len).arg(known))
+                .await?;
+            if groups >= known {
+                self.groups.lock().insert(stream.to_owned(), (groups, Instant::now()));
+            }
             if length <= self.max_len.saturating_add(SLACK) {
                 return Ok(());
             }

@@ -1,5 +1,6 @@
 use std::collections::BTreeMap;
 
+use clove_runtime::BatchError;
 use clove_runtime::prelude::*;
 
 use crate::events::{ORDER_CREATED, Order};
@@ -35,5 +36,11 @@ async fn handle(orders: Vec<Order>, ctx: &Ctx, messages: &[Message]) -> Result<(
         });
         upsert.execute(&mut *transaction).await?;
     }
-    Ok(transaction.commit().await?)
+    transaction.commit().await?;
+
+    let mut failed = BatchError::default();
+    for (index, message) in messages.iter().enumerate() {
+        inbox::require_id(message).unwrap_or_else(|error| failed.add(index, error));
+    }
+    failed.into_result()
 }

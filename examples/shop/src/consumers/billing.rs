@@ -14,6 +14,7 @@ use crate::{Ctx, inbox};
     retry(attempts = 12, backoff(base = "250ms", max = "1m"))
 )]
 async fn handle(order: Order, ctx: &Ctx, message: &Message) -> Result<()> {
+    inbox::require_id(message)?;
     let mut transaction = ctx.db.begin().await?;
     if inbox::claim(&mut transaction, std::slice::from_ref(message)).await? == [false] {
         return Ok(());

@@ -1,14 +1,15 @@
 -- Writes a retry or a dead letter, then acks the original. Lua stops at an error and undoes nothing,
 -- so the ack comes last. Returns 0 if the copy is not this consumer's to write.
 -- KEYS: the original's stream, the target. ARGV: group, consumer, id, whether the original is a retry,
--- 'add' or 'check' or a delay in ms, then the fields.
-local source, group, id, is_retry, action = KEYS[1], ARGV[1], ARGV[3], ARGV[4] == '1', ARGV[5]
+-- whether an earlier call may have done this already, 'add' or 'check' or a delay in ms, then the fields.
+local source, group, id, action = KEYS[1], ARGV[1], ARGV[3], ARGV[6]
+local is_retry, may_repeat = ARGV[4] == '1', ARGV[5] == '1'
 
-local pending = redis.pcall('XPENDING', source, group, id, id, 1)
-if pending.err and not string.find(pending.err, 'NOGROUP') then return pending end
-if pending[1] then
-  if pending[1][2] ~= ARGV[2] then return 0 end
-elseif (is_retry and not pending.err) or #redis.call('XRANGE', source, id, id) > 0 then
+-- If the group is gone this fails, and the message stays held until the group is made again before it.
+local pending = redis.call('XPENDING', source, group, id, id, 1)[1]
+if pending then
+  if pending[2] ~= ARGV[2] then return 0 end
+elseif may_repeat or #redis.call('XRANGE', source, id, id) > 0 then
   -- Settled already, or about to be read again by a new group. Otherwise the original was deleted,
   -- and this copy is all that is left of it.
   return 0
@@ -17,12 +18,12 @@ end
 if action == 'check' then
   return 1
 elseif action == 'add' then
-  redis.call('XADD', KEYS[2], '*', unpack(ARGV, 6))
+  redis.call('XADD', KEYS[2], '*', unpack(ARGV, 7))
 else
   local now = redis.call('TIME')
   local due = now[1] * 1000 + math.ceil(now[2] / 1000) + action
   -- cjson passes bytes through, so a body that is not UTF-8 comes back whole.
-  redis.call('ZADD', KEYS[2], string.format('%.0f', due), cjson.encode({ unpack(ARGV, 6) }))
+  redis.call('ZADD', KEYS[2], string.format('%.0f', due), cjson.encode({ unpack(ARGV, 7) }))
 end
 redis.call('XACK', source, group, id)
 if is_retry then redis.call('XDEL', source, id) end
