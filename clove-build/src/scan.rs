@@ -24,7 +24,9 @@ pub(crate) fn scan(root: &Path) -> Result<Found, String> {
         let message = "this crate does not define its application: add `clove_runtime::app!();` to src/lib.rs or src/main.rs";
         return Ok(Found { problems: vec![Problem::new(message, [])], ..Found::default() });
     };
-    let mut scanner = Scanner { root, runtime, found: Found::default(), open_files: Vec::new() };
+    let has_macro_use = file.items.iter().any(|item| matches!(item, Item::ExternCrate(_)));
+    let mut scanner =
+        Scanner { root, runtime, has_macro_use, found: Found::default(), open_files: Vec::new() };
     let module = Module {
         path: Vec::new(),
         file: path.clone(),
@@ -68,6 +70,8 @@ struct Module {
 struct Scanner<'a> {
     root: &'a Path,
     runtime: String,
+    /// `#[macro_use] extern crate` imports attributes everywhere.
+    has_macro_use: bool,
     found: Found,
     /// `#[path]` can make a cycle, which is rustc's to report.
     open_files: Vec<PathBuf>,
@@ -147,6 +151,16 @@ impl Scanner<'_> {
             );
             return self.found.problems.push(Problem::new(message, [site]));
         };
+        if attribute.path().segments.len() == 1
+            && !self.has_macro_use
+            && !may_import(siblings, attribute_name)
+        {
+            let message = format!(
+                "`#[{attribute_name}]` is not imported here: add `use {}::prelude::*;`",
+                self.runtime
+            );
+            self.found.problems.push(Problem::new(message, [site.clone()]));
+        }
         let (kind, eager) = match attribute_name {
             "bus" => (Kind::Bus, false),
             "service" => (Kind::Singleton, false),
@@ -182,6 +196,17 @@ impl Scanner<'_> {
         let last = &segments.last()?.ident;
         FOLDERS.into_iter().find(|(name, _)| is_ours && last == name)
     }
+}
+
+/// Whether one of the items could bring `name` into scope.
+fn may_import(items: &[Item], name: &str) -> bool {
+    items.iter().any(|item| match item {
+        Item::Use(import) => {
+            ["*", name].iter().any(|it| import.tree.to_token_stream().to_string().contains(it))
+        }
+        Item::Macro(_) => true,
+        _ => false,
+    })
 }
 
 /// The macro reports bad options, at their tokens.

@@ -45,7 +45,7 @@ fn consumers_and_asyncapi_connect_to_nothing() {
 fn exit_codes_tell_success_failure_and_misuse_apart() {
     let cases = [
         (None, "check --only jobs/email,jobs/billing", 0, "2 consumer(s)"),
-        (None, "publish events a {\"n\":1} --id m --header a=b", 0, "Published"),
+        (None, "publish events a {\"n\":1} --id m --header a=b", 1, "reaches no other process"),
         (Some("not a URL"), "check", 1, "src/bus/events.rs"),
         (None, "--only nobody", 1, "`nobody`"),
         (None, "run --except nobody", 1, "`nobody`"),

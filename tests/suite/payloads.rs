@@ -53,7 +53,9 @@ async fn what_is_not_json_fails_to_decode() {
         "[".repeat(100_000),
         "]".repeat(100_000)
     );
-    let cases: [(&[u8], &str); 7] = [
+    let cases: [(&[u8], &str); 9] = [
+        (br#"{"orderId":"o1","total":NaN}"#, "no NaN"),
+        (br#"{"orderId":"o1","total":-Infinity}"#, "no NaN"),
         (b"", "empty"),
         (b"{not json", "not valid JSON"),
         (br#"{"total":"x", oops"#, "not valid JSON"),

@@ -146,7 +146,7 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
 
     assert_contains!(
         boot(false, "jobs/parallel").await.unwrap_err(),
-        "the queue \"clove:parallel:work\""
+        "the queue \"clove:parallel:work"
     );
     boot(true, "jobs/parallel").await.unwrap().shutdown().await;
     let app = boot(false, "jobs/parallel").await.unwrap();

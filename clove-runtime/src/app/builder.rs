@@ -157,6 +157,7 @@ impl<C: Application> AppBuilder<C> {
             () = app.stopping() => {}
             () = app.shared.tasks.failed.cancelled() => {}
         }
+        tracing::info!("shutting down");
         app.shutdown().await;
         app.shared.tasks.failure().map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
     }

@@ -133,7 +133,7 @@ impl<'a> DeadLetters<'a> {
                 let names: Vec<_> =
                     self.app.members.iter().map(|member| member.consumer.name).collect();
                 Err(format!(
-                    "no consumer or folder is called `{name}` there; choose from: {}",
+                    "no consumer or folder is called `{name}`; choose from: {}",
                     names.join(", ")
                 )
                 .into())

@@ -175,6 +175,10 @@ impl<C: Clone> App<C> {
 
 #[cfg(feature = "cli")]
 impl<C> App<C> {
+    pub(crate) fn has_only_memory_buses(&self) -> bool {
+        self.shared.boot.buses.iter().all(|it| it.bus.downcast::<crate::MemoryBus>().is_some())
+    }
+
     pub(crate) fn publisher(&self, name: &str) -> Result<crate::Publisher, String> {
         let connected =
             self.shared.boot.connected(name).ok_or_else(|| self.shared.no_such_bus(name))?;

@@ -18,7 +18,9 @@ use tracing_subscriber::prelude::*;
 
 use crate::app::consumers;
 use crate::context::Application;
-use crate::{App, AppBuilder, BootError, Result, text};
+use crate::{App, AppBuilder, BootError, MemoryBus, Result, text};
+
+const IN_MEMORY: &str = "is in this command's own memory, and reaches no other process: run it with the service's environment";
 
 impl<C: Application> AppBuilder<C> {
     /// Does what the process's arguments say. With none, it is [`run`](Self::run). `--help` lists the rest.
@@ -65,7 +67,8 @@ impl<C: Application> AppBuilder<C> {
                 let missing: BTreeSet<_> =
                     self.administer(false, async |app| dead::run(app, command).await).await?;
                 if !missing.is_empty() {
-                    exit(3, format_args!("no dead letter of this application matches {missing:?}"));
+                    let ids = Vec::from_iter(missing).join(", ");
+                    exit(3, format_args!("no dead letter of this application has the id {ids}"));
                 }
             }
         }
@@ -80,6 +83,9 @@ impl<C: Application> AppBuilder<C> {
         job: impl AsyncFnOnce(&App<C>) -> Result<T>,
     ) -> Result<T, BootError> {
         let app = self.for_admin(checks).start().await?;
+        if !checks && app.has_only_memory_buses() {
+            tracing::warn!("every bus {IN_MEMORY}");
+        }
         let result = job(&app).await;
         app.shutdown().await;
         Ok(result.unwrap_or_else(|error| exit(1, error)))
@@ -174,6 +180,9 @@ async fn publish<C>(app: &App<C>, message: Publish) -> Result<()> {
     let value: serde_json::Value =
         serde_json::from_str(text).map_err(|error| format!("the payload is not JSON: {error}"))?;
     let publisher = app.publisher(&message.bus)?;
+    if publisher.bus().downcast::<MemoryBus>().is_some() {
+        return Err(format!("the bus `{}` {IN_MEMORY}", message.bus).into());
+    }
     // JSON goes as it was written, so that no number loses digits.
     let publish = match publisher.bus().format.codec {
         None => publisher.publish_raw(&message.channel, text.to_owned()),

@@ -36,7 +36,8 @@ pub(super) fn encode<T: Serialize + ?Sized>(payload: &T) -> Result<Bytes, String
 pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body);
     // Checking UTF-8 once is quicker than letting the parser check each string.
-    let text = str::from_utf8(body).map_err(|error| not_json(body, error))?;
+    let text = str::from_utf8(body)
+        .map_err(|error| not_json(body, format_args!("it must be UTF-8, and has an {error}")))?;
     if is_too_deep(body) {
         return Err(undecodable(TOO_DEEP));
     }
@@ -48,6 +49,12 @@ pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
 fn explain<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> Error {
     let value = match serde_json::from_str::<Value>(text) {
         Ok(value) => value,
+        Err(error) if is_at_non_finite(text, &error) => {
+            return not_json(
+                text.as_bytes(),
+                format_args!("JSON has no NaN or Infinity ({error})"),
+            );
+        }
         Err(error) => return not_json(text.as_bytes(), error),
     };
     match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(text)) {
@@ -56,6 +63,15 @@ fn explain<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> Error 
             invalid(format_args!("wrong shape at line {} column {}", error.line(), error.column()))
         }
     }
+}
+
+/// Python writes these by default.
+fn is_at_non_finite(text: &str, error: &serde_json::Error) -> bool {
+    let rest = text
+        .split('\n')
+        .nth(error.line().saturating_sub(1))
+        .and_then(|line| line.get(error.column().saturating_sub(1)..));
+    rest.is_some_and(|rest| rest.starts_with("NaN") || rest.starts_with("Infinity"))
 }
 
 #[cold]
