@@ -192,6 +192,30 @@ async fn deleted_queues_are_made_again_and_no_copy_is_lost() {
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
+async fn a_retry_that_came_due_without_its_queue_is_handled_at_the_next_start() {
+    let rabbit = Rabbit::with_config("").await;
+    let connect = async || Tuning::patient().rabbit().connect(rabbit.url()).await.unwrap();
+    let (app, plain) =
+        (start(connect().await, &["jobs/parallel"]).await, plain_client(&rabbit).await);
+    let retry_queue = "clove:parallel:work:retry";
+    app.shutdown().await;
+    plain.queue_delete(retry_queue.into(), QueueDeleteOptions::default()).await.unwrap();
+
+    let ours = format!("1.{:016x}", clove_runtime::adapter::stable_hash(retry_queue));
+    for (key, body) in [("1.gone", r#"{"n":1}"#), (&ours, r#"{"n":2}"#)] {
+        let (exit, options) = ("clove.delay.exit".into(), BasicPublishOptions::default());
+        let sent =
+            plain.basic_publish(exit, key.into(), options, body.as_bytes(), Default::default());
+        assert!(sent.await.unwrap().await.unwrap().is_ack());
+    }
+    let app = start(connect().await, &["jobs/parallel"]).await;
+    app.ctx().journal.wait_for_success(2).await;
+    assert_eq!(take(&plain, "clove.delay.parked").await.data, br#"{"n":1}"#);
+    assert_eq!(app.ctx().journal.succeeded(), [2]);
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
 async fn tls_credentials_and_the_applications_own_connection() {
     let (certificates, port) = (Certificates::new(), free_port());
     let [ca, certificate, key] = certificates.paths();

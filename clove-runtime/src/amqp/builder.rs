@@ -11,7 +11,7 @@ use lapin::{Connection, ConnectionProperties, DefaultConnectionBuilder};
 use super::link::{Dial, Link};
 use super::{RabbitMq, Shared};
 use crate::Result;
-use crate::adapter::{Redial, Tls, check_durations};
+use crate::adapter::{Redial, Redo, Tls, check_durations};
 
 pub(super) const DEFAULT_EXCHANGE: &str = "clove";
 
@@ -136,6 +136,7 @@ impl RabbitMqBuilder {
             publishing: link(),
             consuming: link(),
             delays: Redial::default(),
+            must_unpark: Redo::default(),
             options,
         })
         .boxed()

@@ -19,6 +19,7 @@ use crate::Result;
 use crate::adapter::Inbox;
 
 const LANES: [Lane; 2] = [Lane::Main, Lane::Retry];
+const UNPARK_INTERVAL: Duration = Duration::from_secs(1);
 const MISFIT_TIME: Duration = Duration::from_millis(200);
 
 /// A consumer, on a channel of its own.
@@ -36,7 +37,8 @@ impl QueueSource {
         let failure = tokio::try_join!(
             self.read_lane(Lane::Main, inbox),
             self.read_lane(Lane::Retry, inbox),
-            self.watch(inbox)
+            self.watch(inbox),
+            self.keep_unparking(inbox)
         );
         self.redeclare_soon();
         for tap in &self.taps {
@@ -63,6 +65,23 @@ impl QueueSource {
             let _shown = blocked
                 .map(|cause| inbox.report(&format!("retries and dead letters must wait: {cause}")));
             sleep(self.bus.options.timeout / 2).await;
+        }
+    }
+
+    async fn keep_unparking(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        let mut _shown = None;
+        loop {
+            let is_due = self.bus.must_unpark.is_set();
+            // A retry that missed its queue just before the declaration needs a moment to be parked.
+            sleep(UNPARK_INTERVAL).await;
+            if is_due {
+                let unparked = self.bus.must_unpark.run_if_set(|| self.bus.unpark()).await;
+                _shown = unparked.err().map(|error| {
+                    inbox.report(&format!("parked retries could not be moved: {error}"))
+                });
+            } else {
+                _shown = None;
+            }
         }
     }
 

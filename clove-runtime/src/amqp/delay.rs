@@ -21,7 +21,7 @@ const LEVELS: u32 = 27;
 /// Where messages leave, for their subscription's retry queue.
 pub(super) const EXIT: &str = "clove.delay.exit";
 /// Takes retries whose queue was deleted, which would otherwise hold up a level for everyone.
-const PARKED: &str = "clove.delay.parked";
+pub(super) const PARKED: &str = "clove.delay.parked";
 
 /// The name of both the exchange and the queue of a level.
 fn level_name(level: u32) -> String {

@@ -8,6 +8,7 @@ mod copier;
 mod delay;
 mod flow;
 mod link;
+mod parked;
 mod source;
 mod topology;
 mod wire;
@@ -23,7 +24,7 @@ use link::Link;
 use source::QueueSource;
 use tokio::time::{Instant, timeout_at};
 
-use crate::adapter::{BoxSource, Outgoing, Redial, Source, Subscription, keep_trying};
+use crate::adapter::{BoxSource, Outgoing, Redial, Redo, Source, Subscription, keep_trying};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
 use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
@@ -50,6 +51,8 @@ struct Shared {
     consuming: Link,
     /// Set while the delay queues are known to exist.
     delays: Redial<()>,
+    /// Set when a retry queue may have come back.
+    must_unpark: Redo,
 }
 
 impl RabbitMq {

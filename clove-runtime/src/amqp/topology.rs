@@ -207,6 +207,7 @@ impl Shared {
             ))
             .await?;
         }
+        self.must_unpark.set();
         Ok(())
     }
 }

@@ -54,6 +54,7 @@ pub(super) struct StreamInfo {
 pub(super) struct StreamState {
     pub(super) last_seq: u64,
     pub(super) last_ts: String,
+    #[cfg(feature = "dead-letters")]
     #[serde(default)]
     pub(super) subjects: std::collections::HashMap<String, u64>,
 }
