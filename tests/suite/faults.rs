@@ -18,6 +18,7 @@ on_every_broker! {
     lost_replies_lose_nothing,
     a_delayed_retry_outlives_its_process,
     retries_are_never_early_and_a_burst_drains,
+    steady_failures_hold_no_retry_back,
     one_ceiling_covers_new_and_retried_messages,
     a_stuck_replica_hands_back_what_it_has_not_started,
     a_lone_consumer_keeps_order_through_hand_backs,
@@ -241,6 +242,19 @@ async fn retries_are_never_early_and_a_burst_drains(broker: Broker) {
     assert!(
         runs.chunks(2).all(|pair| pair[0].n == pair[1].n && pair[1].at - pair[0].at >= ms(250))
     );
+}
+
+async fn steady_failures_hold_no_retry_back(broker: Broker) {
+    let app =
+        start(Tuning::patient().connect(&broker.url()).await.unwrap(), &["jobs/delayed"]).await;
+    for n in 0..10_000 {
+        publish(&app, "work", [Job::new(n).failing(1)]).await;
+        if !app.ctx().journal.succeeded().is_empty() {
+            return;
+        }
+        tokio::time::sleep(ms(1)).await;
+    }
+    panic!("no retry came back while messages kept failing");
 }
 
 async fn one_ceiling_covers_new_and_retried_messages(broker: Broker) {

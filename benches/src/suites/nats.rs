@@ -13,7 +13,7 @@ use crate::table::Table;
 use crate::work::{self, Order, clove, clove_publishes, from_tasks, rate};
 
 const STREAM: &str = "CLOVE_orders";
-const COUNT: u64 = 128_000;
+const COUNT: u64 = 320_000;
 
 #[subscriber(JetStreamSubject::new("orders", "CLOVE_orders").durable("peer"))]
 async fn plain(order: &Order) -> HandlerOutcome {

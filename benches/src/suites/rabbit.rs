@@ -14,7 +14,7 @@ use crate::table::Table;
 use crate::work::{self, Order, clove, clove_publishes, from_tasks, rate};
 
 const QUEUE: &str = "clove:plain:orders";
-const COUNT: u64 = 64_000;
+const COUNT: u64 = 192_000;
 
 #[subscriber(RabbitQueue::new("clove:plain:orders"))]
 async fn plain(order: &Order) -> HandlerOutcome {

@@ -178,7 +178,7 @@ impl ConsumerSource {
                 self.accept(lane, messages, inbox).await?;
                 continue;
             }
-            let mut subjects = std::mem::take(&mut *self.timers_in_hand.lock());
+            let mut subjects = self.timers.take_unsettled();
             subjects.extend(messages.into_iter().filter_map(|message| message.reply));
             self.bus
                 .api

@@ -13,7 +13,7 @@ use super::consume::Position;
 use super::names::{BODY_STREAM, LANES, Lane, Names};
 use super::pull::Pull;
 use super::store::Body;
-use super::timers::ServerClock;
+use super::timers::Timers;
 use super::wire::{self, Stamp};
 use crate::adapter::{CrashCap, Delivery, Inbox, Redo, Source, Subscription, carried};
 use crate::{Headers, Result};
@@ -37,12 +37,10 @@ pub(super) struct ConsumerSource {
     pub(super) position: Mutex<Position>,
     /// For the main, retry and delayed lanes.
     pub(super) pulls: [tokio::sync::Mutex<Option<Pull>>; 3],
-    /// Waiting retries that are received and not yet settled: what a pause must hand back.
-    pub(super) timers_in_hand: Mutex<Vec<Subject>>,
+    pub(super) timers: Timers,
     /// The last sequence that was checked for unreadable headers.
     pub(super) inspected: AtomicU64,
     pub(super) caps: [CrashCap; 2],
-    pub(super) clock: ServerClock,
     /// After a failure, streams or consumers may be gone.
     pub(super) must_declare: Redo,
 }
@@ -53,17 +51,16 @@ impl ConsumerSource {
             Names::new(&bus.options, subscription),
             [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries)),
         );
-        let (position, pulls, timers_in_hand, inspected, clock, must_declare) = Default::default();
+        let (position, pulls, timers, inspected, must_declare) = Default::default();
         let source = Self {
             bus,
             subscription: *subscription,
             names,
             position,
             pulls,
-            timers_in_hand,
+            timers,
             inspected,
             caps,
-            clock,
             must_declare,
         };
         source.declare().await?;
