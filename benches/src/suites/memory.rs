@@ -32,6 +32,35 @@ pub async fn memory() {
         .row("serde_json alone", || async { on_one_thread(json_round_trip) })
         .print()
         .await;
+
+    Table::new("In memory on one thread, ns for a delivery alone")
+        .row("Clove", || async { on_one_thread(clove_deliveries) })
+        .row("serde_json alone", || async { on_one_thread(json_decodes) })
+        .print()
+        .await;
+}
+
+/// Within what a queue holds.
+const BACKLOG: u64 = 60_000;
+
+async fn clove_deliveries() -> f64 {
+    let app = clove(MemoryBus::new(), "plain").await;
+    app.start_consumers().await.unwrap();
+    work::expect(BACKLOG);
+    // It never yields, so nothing is delivered before the clock starts.
+    tokio::task::unconstrained(clove_publishes(app.ctx(), BACKLOG)).await;
+    rate(BACKLOG, work::finished()).await
+}
+
+async fn json_decodes() -> f64 {
+    let bodies = vec![Order::typical().json(); BACKLOG as usize];
+    work::expect(u64::MAX);
+    rate(BACKLOG, async {
+        for body in bodies {
+            work::handle(&serde_json::from_str(str::from_utf8(&body).unwrap()).unwrap());
+        }
+    })
+    .await
 }
 
 fn on_one_thread<F: Future<Output = f64> + 'static>(work: fn() -> F) -> f64 {

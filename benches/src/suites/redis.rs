@@ -125,7 +125,7 @@ pub async fn drain() {
 
 pub async fn publish() {
     let redis = &Redis::start().await;
-    for (tasks, count) in [(64, 300_000), (1, 20_000)] {
+    for (tasks, count) in [(512, 300_000), (64, 300_000), (8, 100_000), (1, 20_000)] {
         Table::new(format!("Redis Streams publish from {tasks} task(s), k/s"))
             .row("Clove", || async {
                 redis.call::<()>("FLUSHALL").await;

@@ -117,7 +117,7 @@ impl QueueSource {
                 if is_trial {
                     break;
                 }
-                if (tap.prefetch / 4..tap.prefetch * 2).contains(&inbox.window()) {
+                if (tap.prefetch / 4..=tap.prefetch + tap.prefetch / 8).contains(&inbox.window()) {
                     fitted_at = Instant::now();
                 }
             }

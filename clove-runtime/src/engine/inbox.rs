@@ -32,7 +32,7 @@ impl<R: Clone> Inbox<R> {
     /// has asked the broker for and not yet pushed. Safe to cancel.
     ///
     /// The answer follows the handlers' speed and the messages' size: about 20 ms of work, and at
-    /// most 1,024 messages or 4 MiB beyond those that can start at once.
+    /// most 2,048 messages or 4 MiB beyond those that can start at once.
     pub async fn room(&self, requested: usize) -> usize {
         self.until(&self.has_room, |ledger| {
             let room = ledger.room(requested);

@@ -54,7 +54,8 @@ pub(crate) fn start<S: Source>(source: S, consumer: Arc<Consumer>) -> Box<dyn Ru
     let (source, inbox) = (Arc::new(source), Arc::new(Inbox::new(consumer)));
     let (stop, stopped) = (CancellationToken::new(), CancellationToken::new());
 
-    let workers = (0..slots).map(|slot| worker::work(Arc::clone(&inbox), slot)).collect();
+    let slice = source.backlog(None).map_or(worker::BROKER_SLICE, |_| worker::IN_PROCESS_SLICE);
+    let workers = (0..slots).map(|slot| worker::work(Arc::clone(&inbox), slot, slice)).collect();
     let mut pump = JoinSet::new();
     pump.spawn(exchange(Arc::clone(&source), Arc::clone(&inbox), stop.clone(), stopped.clone()));
     pump.spawn(keep_watch(Arc::clone(&source), Arc::clone(&inbox)));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 /// How much work, in handler time, may wait in the process.
 const HORIZON: Duration = Duration::from_millis(20);
-const MAX_MESSAGES: usize = 1024;
+const MAX_MESSAGES: usize = 2048;
 pub(super) const MAX_BYTES: usize = 4 * 1024 * 1024;
 
 /// Recent handler times and message sizes.

@@ -11,8 +11,11 @@ use crate::Outcome;
 use crate::adapter::Delivery;
 use crate::delivery::BatchPolicy;
 
-/// Handlers that never wait would keep their thread, and their own acks, from everything else.
-const TIME_SLICE: Duration = Duration::from_micros(250);
+/// Handlers that never wait would keep their thread from their own reads and acks: tokio lets no other
+/// thread take the task that was woken last.
+pub(super) const BROKER_SLICE: Duration = Duration::from_micros(40);
+/// With no broker to keep busy, fewer switches are quicker.
+pub(super) const IN_PROCESS_SLICE: Duration = Duration::from_micros(250);
 
 tokio::task_local!(static IN_HANDLER: ());
 
@@ -21,14 +24,14 @@ pub fn in_handler() -> bool {
     IN_HANDLER.try_with(|()| ()).is_ok()
 }
 
-pub(super) async fn work<R: Clone>(inbox: Arc<Inbox<R>>, worker: usize) {
+pub(super) async fn work<R: Clone>(inbox: Arc<Inbox<R>>, worker: usize, slice: Duration) {
     match inbox.consumer.batch {
-        None => IN_HANDLER.scope((), run_singles(&inbox, worker)).await,
+        None => IN_HANDLER.scope((), run_singles(&inbox, worker, slice)).await,
         Some(policy) => IN_HANDLER.scope((), Box::pin(run_batches(&inbox, worker, policy))).await,
     }
 }
 
-async fn run_singles<R: Clone>(inbox: &Inbox<R>, slot: usize) {
+async fn run_singles<R: Clone>(inbox: &Inbox<R>, slot: usize, slice: Duration) {
     loop {
         let (mut delivery, mut slice_start) = inbox
             .until(&inbox.has_work, |ledger| {
@@ -48,7 +51,7 @@ async fn run_singles<R: Clone>(inbox: &Inbox<R>, slot: usize) {
                 break;
             };
             delivery = next;
-            if now - slice_start > TIME_SLICE {
+            if now - slice_start > slice {
                 tokio::task::yield_now().await;
                 slice_start = Instant::now();
             }

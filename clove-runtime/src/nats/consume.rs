@@ -136,10 +136,12 @@ impl ConsumerSource {
         let mut slot = self.pulls[lane as usize].lock().await;
         let pull = slot.insert(self.pull(lane).await?);
         loop {
-            if !pull.is_open() {
-                pull.request(inbox.room(0).await, self.bus.options.timeout).await?;
+            let (requested, may_request) = (pull.requested(), pull.may_request());
+            tokio::select! {
+                biased;
+                room = inbox.room(requested), if may_request => pull.request(room, self.bus.options.timeout).await?,
+                messages = pull.receive() => self.accept(lane, messages?, inbox).await?,
             }
-            self.accept(lane, pull.receive().await?, inbox).await?;
         }
     }
 

@@ -1,4 +1,4 @@
-//! Pulls from one consumer, one request at a time.
+//! Pulls from one consumer.
 
 use std::time::Duration;
 
@@ -11,6 +11,8 @@ use crate::Result;
 use crate::adapter::within;
 
 const MAX_BATCH: usize = 512;
+/// On the status that ends a request: how many of its messages never came.
+const UNSENT: &str = "Nats-Pending-Messages";
 
 pub(super) struct Pull {
     client: Client,
@@ -18,8 +20,11 @@ pub(super) struct Pull {
     reply_subject: String,
     replies: Subscriber,
     timeout: Duration,
-    /// How many more messages the open request may bring, and by when it must have ended.
-    open: Option<(usize, Instant)>,
+    /// How many more messages the open requests may bring.
+    requested: usize,
+    latest_batch: usize,
+    /// When they must all have ended.
+    deadline: Instant,
 }
 
 impl Pull {
@@ -38,12 +43,19 @@ impl Pull {
             reply_subject,
             replies,
             timeout,
-            open: None,
+            requested: 0,
+            latest_batch: 0,
+            deadline: Instant::now(),
         })
     }
 
-    pub(super) fn is_open(&self) -> bool {
-        self.open.is_some()
+    pub(super) fn requested(&self) -> usize {
+        self.requested
+    }
+
+    /// A second request keeps the server busy while the first is read. A consumer takes only so many.
+    pub(super) fn may_request(&self) -> bool {
+        self.requested <= self.latest_batch
     }
 
     /// Asks for up to `count` messages, for as long as `wait`.
@@ -58,48 +70,49 @@ impl Pull {
             request.into(),
         );
         within(self.timeout, sending).await?;
-        self.open = Some((batch, Instant::now() + wait + self.timeout));
+        (self.requested, self.latest_batch) = (self.requested + batch, batch);
+        self.deadline = Instant::now() + wait + self.timeout;
         Ok(())
     }
 
-    /// Waits for a message or for the end of the request, and returns all that have come. Safe to cancel.
+    /// Waits for a message or for the end of a request, and returns all that have come. Safe to cancel.
     pub(super) async fn receive(&mut self) -> Result<Vec<Message>> {
+        let mut next = match self.requested {
+            0 => self.replies.next().await,
+            _ => timeout_at(self.deadline, self.replies.next())
+                .await
+                .map_err(|_| "NATS did not answer a pull in time")?,
+        };
         let mut messages = Vec::new();
-        while let Some((remaining, deadline)) = self.open {
-            let next = match messages.is_empty() {
-                true => timeout_at(deadline, self.replies.next())
-                    .await
-                    .map_err(|_| "NATS did not answer a pull in time")?,
-                false => match self.replies.next().now_or_never() {
-                    Some(next) => next,
-                    None => break,
-                },
-            };
+        loop {
             let message = next.ok_or("the connection to NATS is closed")?;
-            if message.reply.is_some() {
-                self.open = (remaining > 1).then_some((remaining - 1, deadline));
-                messages.push(message);
-                continue;
+            if message.reply.is_none() {
+                return self.ended(&message, messages);
             }
-            self.open = None;
-            if messages.is_empty()
-                && !matches!(message.status, Some(StatusCode::TIMEOUT | StatusCode::NOT_FOUND))
-            {
-                return Err(format!(
-                    "JetStream ended a pull: {}",
-                    message.description.as_deref().unwrap_or("the consumer is gone")
-                )
-                .into());
-            }
+            self.requested = self.requested.saturating_sub(1);
+            messages.push(message);
+            let Some(ready) = self.replies.next().now_or_never() else { return Ok(messages) };
+            next = ready;
         }
-        Ok(messages)
     }
 
-    /// Ends the open request, and returns what it had been sent.
-    pub(super) async fn close(mut self) -> Result<Vec<Message>> {
-        if self.open.is_none() {
-            return Ok(Vec::new());
+    /// An error would lose `messages`, so with any it is left for the next request to find.
+    fn ended(&mut self, status: &Message, messages: Vec<Message>) -> Result<Vec<Message>> {
+        let unsent = status.headers.as_ref().and_then(|it| it.get(UNSENT)?.as_str().parse().ok());
+        self.requested = unsent.map_or(0, |unsent| self.requested.saturating_sub(unsent));
+        if matches!(status.status, Some(StatusCode::TIMEOUT | StatusCode::NOT_FOUND)) {
+            return Ok(messages);
         }
+        self.requested = 0;
+        if !messages.is_empty() {
+            return Ok(messages);
+        }
+        let cause = status.description.as_deref().unwrap_or("the consumer is gone");
+        Err(format!("JetStream ended a pull: {cause}").into())
+    }
+
+    /// Ends the open requests, and returns what they had been sent.
+    pub(super) async fn close(mut self) -> Result<Vec<Message>> {
         within(self.timeout, async {
             self.replies.drain().await?;
             Result::<_>::Ok(

@@ -78,7 +78,7 @@ impl ConsumerSource {
         }
         let mut _shown;
         loop {
-            if !pull.is_open() {
+            if pull.requested() == 0 {
                 pull.request(BATCH, self.bus.options.timeout).await?;
             }
             let messages = pull.receive().await?;

@@ -5,8 +5,13 @@ use serde_json::Value;
 
 use crate::Headers;
 
-/// `None` if it is not an object. Other producers write numbers, nulls and stray bytes.
+/// `None` if it is not an object.
 pub(super) fn parse(json: &[u8]) -> Option<Headers> {
+    serde_json::from_slice(json).ok().or_else(|| parse_foreign(json))
+}
+
+/// Other producers write numbers, nulls and stray bytes.
+fn parse_foreign(json: &[u8]) -> Option<Headers> {
     let text = String::from_utf8_lossy(json);
     let object: IndexMap<String, Value> =
         serde_json::from_str(text.trim_start_matches('\u{feff}')).ok()?;
