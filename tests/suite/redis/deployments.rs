@@ -17,7 +17,8 @@ async fn pubsub_works(bus: impl Bus) {
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
 async fn a_password_or_a_restricted_user() {
-    let user = "user app on >p@ss/word ~shop:* ~{shop:* &shop:* +@all -@dangerous -@admin";
+    let user =
+        "user app on >p@ss/word ~shop:* ~{shop:* resetchannels &shop:* +@all -@dangerous -@admin";
     let redis = Redis::with_config(&format!("requirepass hunter2\n{user}")).await;
     let url = |login: &str, rest: &str| redis.url().replace("://", &format!("://{login}")) + rest;
     for url in [url(":hunter2@", "/3?protocol=resp3"), url("app:p%40ss%2Fword@", "")] {
