@@ -348,7 +348,7 @@ async fn a_short_soak(broker: Broker) {
     drop(broker);
     let mut soak = tokio::process::Command::new(env!("CARGO_BIN_EXE_soak"));
     let output = soak
-        .args(["--broker", kind, "--messages", "6000", "--faults", "6"])
+        .args(["--broker", kind, "--messages", "6000", "--faults", "6", "--spacing", "2"])
         .output()
         .await
         .unwrap();

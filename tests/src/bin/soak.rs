@@ -14,7 +14,7 @@ use tokio::time::sleep;
 
 const CONSUMERS: [&str; 2] = ["jobs/parallel", "jobs/wide"];
 const TUNING: Tuning = Tuning { lease_ms: 3000, timeout_ms: 3000, max_deliveries: 10 };
-/// How long after a fault a message's first success can still go unacked: until a deadline notices.
+/// How long after a link's fault a message's first success can still go unacked: until a deadline notices.
 const FAULT_REACH_MS: u64 = 2 * TUNING.timeout_ms + 2000;
 /// How long before one: the time for an ack to reach the broker, on a busy machine.
 const ACK_LAG_MS: u64 = 2000;
@@ -27,8 +27,9 @@ struct Options {
     messages: u32,
     #[arg(long, default_value_t = 10)]
     faults: u32,
-    /// Seconds from one fault to the next. The publishes are spread over all of them.
-    #[arg(long, default_value_t = 2.0)]
+    /// Seconds from one fault to the next. The publishes are spread over all of them. Under about 10, every
+    /// moment is near a fault, and a needless duplicate goes unnoticed.
+    #[arg(long, default_value_t = 15.0)]
     spacing: f64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
@@ -117,7 +118,7 @@ async fn publish_all(app: &App<Ctx>, options: &Options) -> Vec<bool> {
     futures_util::stream::iter(0..options.messages).map(publish).buffered(256).collect().await
 }
 
-/// Returns when each fault began and ended, and the largest worker's memory before each.
+/// Returns when each fault began and when its reach ended, and the largest worker's memory before each.
 async fn inject_faults(
     replicas: &mut [(Process, Proxy)],
     options: &Options,
@@ -130,18 +131,21 @@ async fn inject_faults(
         clock.tick().await;
         memory.extend(replicas.iter().filter_map(|(process, _)| process.memory_kib()).max());
         let ((process, proxy), began) = (&mut replicas[rng.usize(..3)], unix_ms());
-        match rng
-            .choice([None, None, Some(Link::Cut), Some(Link::BlackHole), Some(Link::NoReplies)])
-            .flatten()
-        {
-            None => process.restart(),
+        let faults_to_choose =
+            [None, None, Some(Link::Cut), Some(Link::BlackHole), Some(Link::NoReplies)];
+        let reach = match rng.choice(faults_to_choose).flatten() {
+            None => {
+                process.restart();
+                0
+            }
             Some(fault) => {
                 proxy.set(fault);
                 sleep(ms(rng.u64(100..800))).await;
                 proxy.set(Link::Open);
+                FAULT_REACH_MS
             }
-        }
-        faults.push((began, unix_ms()));
+        };
+        faults.push((began, unix_ms() + reach));
         // One that was booting when its link failed has exited, as it should.
         replicas.iter_mut().for_each(|(process, _)| {
             if process.exited().is_some() {
@@ -179,8 +183,8 @@ async fn audit(
         // A message that was retried twice over shows it only at its later successes.
         let is_near = |&(began, ended): &(u64, u64)| {
             let reach =
-                ended + FAULT_REACH_MS + if event.attempt > 1 { TUNING.lease_ms } else { 0 };
-            (began - ACK_LAG_MS..reach).contains(&earlier)
+                ended + if event.attempt > 1 { FAULT_REACH_MS + TUNING.lease_ms } else { 0 };
+            (began - ACK_LAG_MS..=reach).contains(&earlier)
         };
         tally.handled += u64::from(earlier == 0);
         tally.duplicates += u64::from(earlier > 0);
