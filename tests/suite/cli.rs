@@ -21,6 +21,18 @@ fn run(url: Option<&str>, arguments: &str) -> (i32, String, String) {
     )
 }
 
+/// The `check` command fails, naming the consumer's file and `cause`.
+pub fn check_finds(url: &str, consumer: &str, cause: &str) {
+    let (code, _, stderr) = run(Some(url), &format!("check --only {consumer}"));
+    assert_eq!(code, 1, "{stderr}");
+    assert_contains!(stderr, "src/consumers/jobs.rs", cause);
+}
+
+pub fn check_passes(url: &str, consumer: &str) {
+    let (code, _, stderr) = run(Some(url), &format!("check --only {consumer}"));
+    assert_eq!((code, stderr.as_str()), (0, ""));
+}
+
 fn json_lines(text: &str) -> Vec<Value> {
     text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
 }

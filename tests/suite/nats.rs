@@ -9,6 +9,8 @@ use futures_util::StreamExt;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
+use crate::cli::{check_finds, check_passes};
+
 const BILLING: &str = "billing_orders_created_160cb2a0bc7304a9";
 
 async fn api(client: &Client, operation: &str, body: Value) -> Value {
@@ -122,6 +124,7 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
         "CLOVE-RETRY",
         "declare(true)"
     );
+    check_passes(&nats.url(), "jobs/parallel");
     assert_eq!(api(&plain, "INFO", Value::Null).await["streams"], 0);
     assert_contains!(
         boot(true, "jobs/hash").await.unwrap_err(),
@@ -142,6 +145,7 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
         "overlap",
         "src/consumers/jobs.rs"
     );
+    check_finds(&nats.url(), "jobs/billing", "overlap");
     api(
         &plain,
         "STREAM.UPDATE.THEIRS",
@@ -156,6 +160,7 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
     )
     .await;
     assert_contains!(boot(true, "jobs/billing").await.unwrap_err(), BILLING, "max_deliver");
+    check_finds(&nats.url(), "jobs/billing", "max_deliver");
 
     assert_contains!(boot(false, "jobs/parallel").await.unwrap_err(), "has no consumer");
     boot(true, "jobs/parallel").await.unwrap().shutdown().await;

@@ -9,6 +9,8 @@ use lapin::types::{AMQPValue, FieldTable};
 use lapin::{BasicProperties, Channel, Connection, ConnectionProperties};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
+use crate::cli::{check_finds, check_passes};
+
 async fn plain_client(rabbit: &Rabbit) -> Channel {
     let channel = Connection::connect(&rabbit.url(), ConnectionProperties::default())
         .await
@@ -143,12 +145,15 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
         "inequivalent",
         "src/consumers/jobs.rs"
     );
+    check_finds(&rabbit.url(), "jobs/email", "inequivalent");
 
+    check_passes(&rabbit.url(), "jobs/parallel");
     assert_contains!(
         boot(false, "jobs/parallel").await.unwrap_err(),
         "the queue \"clove:parallel:work"
     );
     boot(true, "jobs/parallel").await.unwrap().shutdown().await;
+    check_passes(&rabbit.url(), "jobs/parallel");
     let app = boot(false, "jobs/parallel").await.unwrap();
     works(&app, "work", 0).await;
 

@@ -64,6 +64,11 @@ impl Bus for BoxBus {
         self.adapter.counts(subscription).await
     }
 
+    #[cfg(feature = "dead-letters")]
+    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
+        self.adapter.inspect(subscription).await
+    }
+
     fn system(&self) -> &'static str {
         self.adapter.system()
     }
@@ -102,6 +107,8 @@ pub(crate) trait DynBus: Any + Send + Sync {
     ) -> BoxFuture<'a, Result<bool>>;
     #[cfg(feature = "dead-letters")]
     fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>>;
+    #[cfg(feature = "dead-letters")]
+    fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>>;
     fn system(&self) -> &'static str;
     fn has_headers(&self) -> bool;
     fn close(&self) -> BoxFuture<'_, ()>;
@@ -140,6 +147,11 @@ impl<B: Bus> DynBus for B {
     #[cfg(feature = "dead-letters")]
     fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>> {
         Box::pin(Bus::counts(self, subscription))
+    }
+
+    #[cfg(feature = "dead-letters")]
+    fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {
+        Box::pin(Bus::inspect(self, subscription))
     }
 
     fn system(&self) -> &'static str {

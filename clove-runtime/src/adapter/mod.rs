@@ -105,6 +105,13 @@ pub trait Bus: Send + Sync + Sized + 'static {
         async { Ok(Counts::default()) }
     }
 
+    /// Fails as [`subscribe`](Self::subscribe) would over what the broker has or lacks, and changes nothing.
+    /// The `check` command calls it.
+    #[cfg(feature = "dead-letters")]
+    fn inspect(&self, _subscription: &Subscription) -> impl Future<Output = Result<()>> + Send {
+        async { Ok(()) }
+    }
+
     /// Closes the connection, as the last step of a shutdown.
     fn close(&self) -> impl Future<Output = ()> + Send {
         async {}

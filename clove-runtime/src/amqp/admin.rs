@@ -21,11 +21,11 @@ use super::{Shared, wire};
 use crate::Result;
 use crate::adapter::{Counts, Decide, Fate, Subscription, carried, next_page_size};
 
-/// A queue that does not exist has nothing in it.
-async fn length(link: &Link, queue: &str) -> Result<u32> {
+/// `None` if the queue does not exist.
+pub(super) async fn length(link: &Link, queue: &str) -> Result<Option<u32>> {
     match link.ask(quorum_queue(&link.channel().await?, queue, None)).await {
-        Err(error) if error.to_string().contains("NOT_FOUND") => Ok(0),
-        length => length,
+        Err(error) if error.to_string().contains("NOT_FOUND") => Ok(None),
+        length => length.map(Some),
     }
 }
 
@@ -33,7 +33,11 @@ pub(super) async fn count(bus: &Shared, subscription: &Subscription) -> Result<C
     let queues = Queues::new(&bus.options, subscription);
     let lengths = [Lane::Main, Lane::Retry, Lane::Suspect, Lane::Dead]
         .map(|lane| length(&bus.consuming, queues.of(lane)));
-    let lengths: Vec<_> = try_join_all(lengths).await?.into_iter().map(u64::from).collect();
+    let lengths: Vec<_> = try_join_all(lengths)
+        .await?
+        .into_iter()
+        .map(|length| length.map_or(0, u64::from))
+        .collect();
     let mut counts = Counts::default();
     (counts.backlog, counts.dead) = (Some(lengths[..3].iter().sum()), Some(lengths[3]));
     Ok(counts)
@@ -47,7 +51,8 @@ pub(super) async fn visit(
     let mut plan = Vec::new();
     for subscription in subscriptions {
         let queues = Queues::new(&bus.options, subscription);
-        plan.push((length(&bus.consuming, queues.of(Lane::Dead)).await?, subscription, queues));
+        let count = length(&bus.consuming, queues.of(Lane::Dead)).await?.unwrap_or(0);
+        plan.push((count, subscription, queues));
     }
     for (count, subscription, queues) in plan.into_iter().filter(|(count, ..)| *count > 0) {
         let flows = tracker();

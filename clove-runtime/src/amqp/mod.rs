@@ -148,6 +148,11 @@ impl Bus for RabbitMq {
         admin::count(&self.shared, subscription).await
     }
 
+    #[cfg(feature = "dead-letters")]
+    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
+        self.shared.inspect(subscription).await
+    }
+
     fn system(&self) -> &'static str {
         "rabbitmq"
     }

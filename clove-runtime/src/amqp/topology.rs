@@ -45,6 +45,11 @@ impl Queues {
         format!("{}:unreadable", self.of(Lane::Main))
     }
 
+    fn declarations(&self) -> impl Iterator<Item = (String, FieldTable)> {
+        let lanes = LANES.map(|lane| (self.of(lane).to_owned(), self.arguments(lane)));
+        [(self.unreadable(), FieldTable::default())].into_iter().chain(lanes)
+    }
+
     fn arguments(&self, lane: Lane) -> FieldTable {
         if lane != Lane::Main {
             return FieldTable::default();
@@ -185,15 +190,8 @@ impl Shared {
         self.delays.get(|| delay::declare(link, declare)).await?;
         let channel = link.channel().await?;
         link.ask(declare_exchange(&channel, &self.options)).await?;
-        link.ask(quorum_queue(&channel, &queues.unreadable(), declare.then(FieldTable::default)))
-            .await?;
-        for lane in LANES {
-            link.ask(quorum_queue(
-                &channel,
-                queues.of(lane),
-                declare.then(|| queues.arguments(lane)),
-            ))
-            .await?;
+        for (name, arguments) in queues.declarations() {
+            link.ask(quorum_queue(&channel, &name, declare.then_some(arguments))).await?;
         }
         if declare {
             let retry = queues.of(Lane::Retry);
@@ -208,6 +206,21 @@ impl Shared {
             .await?;
         }
         self.must_unpark.set();
+        Ok(())
+    }
+
+    /// Only a declaration compares a queue's arguments. On a queue that exists, it changes nothing.
+    #[cfg(feature = "dead-letters")]
+    pub(super) async fn inspect(&self, subscription: &Subscription) -> Result<()> {
+        let (link, queues) = (&self.consuming, Queues::new(&self.options, subscription));
+        if !self.options.declare {
+            return self.declare(subscription, &queues).await;
+        }
+        for (name, arguments) in queues.declarations() {
+            if super::admin::length(link, &name).await?.is_some() {
+                link.ask(quorum_queue(&link.channel().await?, &name, Some(arguments))).await?;
+            }
+        }
         Ok(())
     }
 }

@@ -37,7 +37,7 @@ use tokio_util::sync::CancellationToken;
 use crate::delivery::Consumer;
 use crate::engine::Group;
 use crate::error::catching;
-use crate::{BoxBus, Bus, Health, State};
+use crate::{BoxBus, Bus, Error, Health, State};
 
 /// What teardown gets when the drain has used up its whole timeout.
 const TEARDOWN_GRACE: Duration = Duration::from_secs(1);
@@ -75,6 +75,13 @@ struct Member {
     bus: Arc<BoxBus>,
     /// The consumer's and the bus's.
     files: [Location; 2],
+}
+
+impl Member {
+    fn cannot_subscribe(&self, error: &Error) -> Problem {
+        let Consumer { name, bus, .. } = *self.consumer;
+        Problem::new(format!("`{name}` cannot subscribe on the bus `{bus}`: {error}"), self.files)
+    }
 }
 
 impl<C: Clone> App<C> {
@@ -175,6 +182,16 @@ impl<C: Clone> App<C> {
 
 #[cfg(feature = "cli")]
 impl<C> App<C> {
+    /// Finds what would keep the consumers from subscribing, and changes nothing.
+    pub(crate) async fn inspect_brokers(&self) -> Result<(), BootError> {
+        let mut problems = Vec::new();
+        for member in &self.shared.members {
+            let inspected = catching(member.bus.inspect(&member.consumer.subscription)).await;
+            problems.extend(inspected.err().map(|error| member.cannot_subscribe(&error)));
+        }
+        if problems.is_empty() { Ok(()) } else { Err(BootError::new(problems)) }
+    }
+
     pub(crate) fn has_only_memory_buses(&self) -> bool {
         self.shared.boot.buses.iter().all(|it| it.bus.downcast::<crate::MemoryBus>().is_some())
     }
@@ -212,18 +229,10 @@ impl Shared {
         let subscribing =
             self.members.iter().map(|it| catching(it.bus.subscribe(&it.consumer.subscription)));
         let (mut sources, mut problems) = (Vec::new(), Vec::new());
-        for (Member { consumer, files, .. }, subscribed) in
-            self.members.iter().zip(join_all(subscribing).await)
-        {
+        for (member, subscribed) in self.members.iter().zip(join_all(subscribing).await) {
             match subscribed {
-                Ok(source) => sources.push((source, consumer)),
-                Err(error) => {
-                    let text = format!(
-                        "`{}` cannot subscribe on the bus `{}`: {error}",
-                        consumer.name, consumer.bus
-                    );
-                    problems.push(Problem::new(text, *files));
-                }
+                Ok(source) => sources.push((source, &member.consumer)),
+                Err(error) => problems.push(member.cannot_subscribe(&error)),
             }
         }
         if !problems.is_empty() {

@@ -32,10 +32,12 @@ impl<C: Application> AppBuilder<C> {
         let matches = Arguments::command().name(C::PACKAGE.0).version(C::PACKAGE.1).get_matches();
         let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         let command = arguments.command.unwrap_or(Command::Run(arguments.run));
-        install_logging(if matches!(command, Command::Run(_)) {
-            LevelFilter::INFO
-        } else {
-            LevelFilter::WARN
+        install_logging(match command {
+            Command::Run(_) => Targets::new().with_default(LevelFilter::INFO),
+            // A broker's client may log an error for what was only a question.
+            _ => Targets::new()
+                .with_target(env!("CARGO_CRATE_NAME"), LevelFilter::WARN)
+                .with_target(C::PACKAGE.0.replace('-', "_"), LevelFilter::WARN),
         });
         match command {
             Command::Run(run) => {
@@ -51,10 +53,12 @@ impl<C: Application> AppBuilder<C> {
                 let checked = self
                     .only(selection.only)
                     .except(selection.except)
-                    .administer(true, async |app| Ok(app.health().len()));
+                    .administer(true, async |app| {
+                        Ok(app.inspect_brokers().await.map(|()| app.health().len()))
+                    });
                 Printer::new().line(&format!(
                     "OK: every bus connects, and {} consumer(s) pass their checks",
-                    checked.await?
+                    checked.await??
                 ));
             }
             Command::Publish(message) => {
@@ -97,18 +101,15 @@ fn exit(code: i32, error: impl Display) -> ! {
     std::process::exit(code)
 }
 
-/// `RUST_LOG` replaces the level, as in `debug` or `clove_runtime=debug,info`.
-fn install_logging(level: LevelFilter) {
+/// `RUST_LOG` replaces the default, as in `debug` or `clove_runtime=debug,info`.
+fn install_logging(default: Targets) {
     let chosen =
         std::env::var("RUST_LOG").ok().filter(|it| !it.is_empty()).and_then(|it| it.parse().ok());
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal());
     // An error means that the application has its own.
-    let _ = tracing_subscriber::registry()
-        .with(lines)
-        .with(chosen.unwrap_or(Targets::new().with_default(level)))
-        .try_init();
+    let _ = tracing_subscriber::registry().with(lines).with(chosen.unwrap_or(default)).try_init();
 }
 
 fn list_consumers<C: Application>(output: Output) {

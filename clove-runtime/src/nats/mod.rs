@@ -128,6 +128,11 @@ impl Bus for JetStream {
         admin::count(&self.0, subscription).await
     }
 
+    #[cfg(feature = "dead-letters")]
+    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
+        self.0.inspect(subscription).await
+    }
+
     fn system(&self) -> &'static str {
         "nats"
     }

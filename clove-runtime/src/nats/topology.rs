@@ -66,35 +66,51 @@ pub(super) enum Start {
 }
 
 impl Shared {
-    /// The stream that has `subject`, if there is exactly one.
-    pub(super) async fn find_stream(&self, subject: &str) -> Result<Option<String>> {
+    /// The streams that have a subject in common with `subject`.
+    async fn streams_on(&self, subject: &str) -> Result<Vec<String>> {
         #[derive(Deserialize)]
         struct Found {
             streams: Option<Vec<String>>,
         }
         let found: Found =
             self.api.call("STREAM.NAMES", Some(json!({ "subject": subject }))).await?;
-        let mut streams = found.streams.unwrap_or_default();
+        Ok(found.streams.unwrap_or_default())
+    }
+
+    /// The stream that has `subject`, if there is exactly one.
+    pub(super) async fn find_stream(&self, subject: &str) -> Result<Option<String>> {
+        let mut streams = self.streams_on(subject).await?;
         match streams.len() {
             0 | 1 => Ok(streams.pop()),
             _ => Err(format!("{subject:?} spans the streams {streams:?}, and a consumer reads one: narrow the pattern").into()),
         }
     }
 
-    /// The stream that has `subject`. If none does, one is made for every subject with its first token,
-    /// which no two applications can disagree about.
-    pub(super) async fn stream_for(&self, subject: &str) -> Result<String> {
-        let token = subject.split('.').next().unwrap_or_default();
+    /// The stream that has `subject`. `None` if Clove is to create it.
+    async fn existing_stream(&self, subject: &str) -> Result<Option<String>> {
         if let Some(stream) = self.find_stream(subject).await? {
-            return Ok(stream);
+            return Ok(Some(stream));
         }
         if !self.options.declare {
             return Err(format!("no stream has the subject {subject:?}: {FIX}").into());
         }
-        let name = names::stream_name(token);
-        self.create_stream(&name, json!([token, format!("{token}.>")]), "limits").await.map_err(|error| {
-            format!("no stream has the subject {subject:?}, and {error}. Add the subject to the stream that has its neighbours")
-        })?;
+        for wanted in subjects_around(subject) {
+            if let Some(other) = self.streams_on(&wanted).await?.pop() {
+                // Another process may have just made it.
+                let made = self.find_stream(subject).await?;
+                return made.map(Some).ok_or_else(|| format!("no stream has the subject {subject:?}, and one for {wanted:?} would overlap {other:?}: add the subject to that stream").into());
+            }
+        }
+        Ok(None)
+    }
+
+    pub(super) async fn stream_for(&self, subject: &str) -> Result<String> {
+        if let Some(stream) = self.existing_stream(subject).await? {
+            return Ok(stream);
+        }
+        let subjects = subjects_around(subject);
+        let name = names::stream_name(&subjects[0]);
+        self.create_stream(&name, json!(subjects), "limits").await?;
         Ok(name)
     }
 
@@ -172,6 +188,42 @@ impl Shared {
         Ok(self.api.find(&format!("CONSUMER.INFO.{stream}.{name}"), None).await?)
     }
 
+    /// The lane's consumer, checked. `None` if Clove is to create it.
+    async fn existing_consumer(
+        &self,
+        stream: &str,
+        names: &Names,
+        lane: Lane,
+    ) -> Result<Option<ConsumerInfo>> {
+        let name = names.consumer(lane);
+        let existing = self.consumer_info(stream, &name).await?;
+        match &existing {
+            Some(existing) => check(&existing.config, &names.subject(lane)).map_err(|flaw| {
+                format!("the consumer {name:?} on {stream:?} {flaw}: correct it, or delete it")
+            })?,
+            None if self.options.declare => {}
+            None => {
+                return Err(format!("the stream {stream:?} has no consumer {name:?}: {FIX}").into());
+            }
+        }
+        Ok(existing)
+    }
+
+    #[cfg(feature = "dead-letters")]
+    pub(super) async fn inspect(&self, subscription: &crate::adapter::Subscription) -> Result<()> {
+        let names = Names::new(&self.options, subscription);
+        if !self.options.declare {
+            self.own_streams().await?;
+        }
+        if let Some(stream) = self.existing_stream(&names.filter).await? {
+            self.existing_consumer(&stream, &names, Lane::Main).await?;
+        }
+        for lane in &names::LANES[1..] {
+            self.existing_consumer(RETRY_STREAM, &names, *lane).await?;
+        }
+        Ok(())
+    }
+
     /// Finds the lane's consumer and checks it, or creates it.
     pub(super) async fn consumer(
         &self,
@@ -182,18 +234,12 @@ impl Shared {
     ) -> Result<ConsumerInfo> {
         let (name, filter, ack_wait) =
             (names.consumer(lane), names.subject(lane), self.options.ack_wait);
-        let mut config = match self.consumer_info(stream, &name).await? {
+        let mut config = match self.existing_consumer(stream, names, lane).await? {
             Some(existing) => {
-                check(&existing.config, &filter).map_err(|flaw| {
-                    format!("the consumer {name:?} on {stream:?} {flaw}: correct it, or delete it")
-                })?;
                 if !self.options.declare || existing.ack_wait() == Some(ack_wait) {
                     return Ok(existing);
                 }
                 existing.config
-            }
-            None if !self.options.declare => {
-                return Err(format!("the stream {stream:?} has no consumer {name:?}: {FIX}").into());
             }
             // Every waiting retry counts as unacked, so there is no cap on those.
             None => {
@@ -218,6 +264,12 @@ impl Shared {
             format!("the consumer {name:?} cannot be created on {stream:?}: {fault}")
         })?)
     }
+}
+
+/// A new stream takes every subject with the same first token, which no two applications can disagree about.
+fn subjects_around(subject: &str) -> [String; 2] {
+    let token = subject.split('.').next().unwrap_or_default();
+    [token.to_owned(), format!("{token}.>")]
 }
 
 fn check(config: &Value, filter: &str) -> Result<(), String> {

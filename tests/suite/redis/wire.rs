@@ -213,6 +213,8 @@ async fn what_it_cannot_do_fails_the_boot() {
         .await
         .unwrap_err();
     assert_contains!(error, "WRONGTYPE", "src/consumers/jobs.rs", "src/bus/events.rs");
+    crate::cli::check_finds(&redis.url(), "jobs/email", "WRONGTYPE");
+    crate::cli::check_passes(&redis.url(), "jobs/parallel");
     assert_contains!(
         streams().block_timeout(ms(0)).connect(redis.url()).await.unwrap_err(),
         "`block_timeout`"

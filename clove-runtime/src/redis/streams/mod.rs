@@ -112,6 +112,12 @@ impl Bus for RedisStreams {
         self.shared.count(subscription).await
     }
 
+    #[cfg(feature = "dead-letters")]
+    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
+        // Counting reads each of the subscription's keys.
+        self.shared.count(subscription).await.map(drop)
+    }
+
     fn system(&self) -> &'static str {
         "redis"
     }
