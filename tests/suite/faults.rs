@@ -46,14 +46,14 @@ async fn a_killed_workers_messages_are_all_handled(broker: Broker) {
         workers.start(&broker.url()).await,
         producer(connect(&broker).await, &["jobs/parallel"]).await,
     );
-    doomed.freeze(true);
+    doomed.freeze().await;
     publish(
         &app,
         "work",
         (0..300).map(|n| Job::new(n).sleeping(5).failing(u32::from(n % 10 == 0))),
     )
     .await;
-    doomed.freeze(false);
+    doomed.thaw();
     eventually("some progress", async || workers.succeeded().len() > 50).await;
     doomed.kill();
 
@@ -111,9 +111,9 @@ async fn sigterm_finishes_what_runs_and_repeats_nothing(broker: Broker) {
         workers.start(&broker.url()).await,
         producer(connect(&broker).await, &["jobs/parallel"]).await,
     );
-    first.freeze(true);
+    first.freeze().await;
     publish(&app, "work", (0..600).map(|n| Job::new(n).sleeping(2))).await;
-    first.freeze(false);
+    first.thaw();
     eventually("some progress", async || workers.succeeded().len() > 100).await;
     first.signal(Signal::TERM);
     assert!(first.wait().await.success());
@@ -153,14 +153,14 @@ async fn a_frozen_broker_shows_in_health_and_hangs_nothing(mut broker: Broker) {
     publish(&app, "work", [Job::new(0)]).await;
     app.ctx().journal.wait_for_success(0).await;
 
-    broker.process().freeze(true);
+    broker.process().freeze().await;
     let error = app.ctx().bus.events.publish("work", &Job::new(1)).await.unwrap_err();
     assert!(error.is_outcome_unknown(), "{error}");
     wait_for_state(&app, State::Reconnecting).await;
     other.shutdown().await;
     assert_eq!(other.health()[0].state, State::Stopped);
 
-    broker.process().freeze(false);
+    broker.process().thaw();
     wait_for_state(&app, State::Consuming).await;
     eventually("a publish", async || {
         app.ctx().bus.events.publish("work", &Job::new(2)).await.is_ok()

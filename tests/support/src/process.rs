@@ -1,5 +1,6 @@
 use std::net::TcpListener;
 use std::os::unix::process::CommandExt;
+use std::path::PathBuf;
 use std::process::{Child, Command, ExitStatus};
 use std::sync::atomic::{AtomicU32, Ordering};
 
@@ -68,12 +69,27 @@ impl Process {
         self.signal(Signal::TERM);
     }
 
-    pub fn freeze(&self, frozen: bool) {
-        kill_process_group(
-            Pid::from_child(&self.child),
-            if frozen { Signal::STOP } else { Signal::CONT },
-        )
-        .unwrap();
+    /// A signal stops threads one by one, and on a busy machine the last can still answer a request.
+    pub async fn freeze(&self) {
+        kill_process_group(Pid::from_child(&self.child), Signal::STOP).unwrap();
+        eventually("every thread to stop", async || !self.has_running_thread()).await;
+    }
+
+    pub fn thaw(&self) {
+        kill_process_group(Pid::from_child(&self.child), Signal::CONT).unwrap();
+    }
+
+    fn has_running_thread(&self) -> bool {
+        let entries = |path: PathBuf| std::fs::read_dir(path).into_iter().flatten().flatten();
+        let is_running = |stat: String| {
+            // After the name come the state, the parent and the group.
+            let fields: Vec<_> = stat.rsplit(") ").next().unwrap().split(' ').collect();
+            fields.get(2) == Some(&&*self.id().to_string()) && !"TZX".contains(fields[0])
+        };
+        entries("/proc".into())
+            .flat_map(|process| entries(process.path().join("task")))
+            .filter_map(|thread| std::fs::read_to_string(thread.path().join("stat")).ok())
+            .any(is_running)
     }
 
     /// `kill -9`
