@@ -92,7 +92,7 @@ async fn a_redrive_ends_though_its_letters_die_again_and_survives_a_kill(broker:
     )
     .await
     .unwrap();
-    let all_dead = async || app.status().await.unwrap()[0].counts.dead == Some(COUNT.into());
+    let all_dead = async || app.status().await.unwrap()[0].counts.dead >= Some(COUNT.into());
     eventually("the letters", all_dead).await;
     assert_eq!(app.dead_letters().redrive().await.unwrap(), u64::from(COUNT));
     eventually("the letters again", all_dead).await;

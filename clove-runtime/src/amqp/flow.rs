@@ -17,7 +17,8 @@ use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
 use super::delay;
-use super::topology::Lane;
+use super::topology::{Lane, quorum_queue};
+use crate::Result;
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(30);
 
@@ -113,16 +114,25 @@ impl Drop for Flow {
     fn drop(&mut self) {
         let Ok(runtime) = tokio::runtime::Handle::try_current() else { return };
         let (channel, has_settled) = (self.channel.clone(), *self.has_settled.get_mut());
+        let queue = std::mem::take(&mut self.queue);
         let closing = async move {
-            // Acks get no answer, and a channel whose quorum queue is busy holds them back and forgets
-            // them when it closes. Each `get` waits for the log that those queues share to be written.
-            for _ in 0..if has_settled { 2 } else { 0 } {
-                channel
-                    .basic_get(delay::quietest_queue().into(), BasicGetOptions::default())
-                    .await?;
+            if has_settled {
+                flush_acks(&channel, &queue).await?;
             }
-            channel.close(200, "done".into()).await
+            Result::<()>::Ok(channel.close(200, "done".into()).await?)
         };
         self.token.task_tracker().spawn_on(timeout(CLOSE_LIMIT, closing), &runtime);
     }
+}
+
+/// Acks get no answer, and a channel whose quorum queue is busy holds them back and forgets them when it
+/// closes. Asking the queue its length waits for it to catch up with what it was sent. A `get` waits for
+/// the log that all quorum queues share to be written.
+async fn flush_acks(channel: &Channel, queue: &str) -> Result<()> {
+    quorum_queue(channel, queue, None).await?;
+    for _ in 0..2 {
+        channel.basic_get(delay::quietest_queue().into(), BasicGetOptions::default()).await?;
+        quorum_queue(channel, queue, None).await?;
+    }
+    Ok(())
 }
