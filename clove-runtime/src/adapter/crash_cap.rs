@@ -2,6 +2,8 @@
 
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 
+use super::{Delivery, Inbox};
+
 /// Kept well under any limit that a broker has of its own.
 const MAX_FORGIVEN: u32 = 10;
 
@@ -46,6 +48,15 @@ impl CrashCap {
         let earlier = delivery.saturating_sub(1);
         (earlier >= self.max_deliveries)
             .then(|| (format!("Delivered {earlier} times without an acknowledgement"), earlier))
+    }
+
+    /// Runs a suspect, or dead-letters it if it is past the cap. `number` counts its deliveries since it
+    /// was set aside, from 1.
+    pub fn try_suspect<R: Clone>(&self, suspect: Delivery<R>, number: u32, inbox: &Inbox<R>) {
+        match self.exceeded(self.trusted_deliveries().saturating_add(number)) {
+            Some((reason, deliveries)) => inbox.reject(suspect, &reason, deliveries),
+            None => inbox.push([suspect]),
+        }
     }
 }
 

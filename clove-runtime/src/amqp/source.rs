@@ -233,10 +233,7 @@ impl Source for QueueSource {
             .await?;
         let Some(fetched) = fetched else { return Ok(false) };
         let (delivery, number) = self.delivery(&flow, fetched.delivery);
-        match cap.exceeded(cap.trusted_deliveries().saturating_add(number.unwrap_or(2))) {
-            Some((reason, deliveries)) => inbox.reject(delivery, &reason, deliveries),
-            None => inbox.push([delivery]),
-        }
+        cap.try_suspect(delivery, number.unwrap_or(2), inbox);
         Ok(true)
     }
 }

@@ -172,11 +172,8 @@ impl Source for ConsumerSource {
         else {
             return Ok(false);
         };
-        match cap.exceeded(cap.trusted_deliveries().saturating_add(delivery.receipt.stamp.delivery))
-        {
-            Some((reason, deliveries)) => inbox.reject(delivery, &reason, deliveries),
-            None => inbox.push([delivery]),
-        }
+        let number = delivery.receipt.stamp.delivery;
+        cap.try_suspect(delivery, number, inbox);
         Ok(true)
     }
 }

@@ -69,7 +69,7 @@ impl Shared {
 
     /// The body of a copy that arrived with these headers and bytes.
     pub(super) async fn body_of(&self, headers: &Headers, bytes: Bytes) -> Result<Body> {
-        let kept_at = headers.get(wire::BODY_AT).and_then(|sequence| sequence.parse().ok());
+        let kept_at = wire::kept_at(headers);
         let Some(sequence) = kept_at else { return Ok(Body { bytes, kept_at }) };
         let kept = self.stored(BODY_STREAM, sequence, None).await?;
         Ok(Body { bytes: kept.map(|kept| kept.body).unwrap_or_default(), kept_at })

@@ -142,7 +142,7 @@ impl ConsumerSource {
         }
         let subject = self.names.subject(Lane::Retry);
         let unique = format!("{subject}/Delayed/{}/{}", stamp.sequence, stamp.stored.as_nanos());
-        let kept_at = headers.get(wire::BODY_AT).and_then(|sequence| sequence.parse().ok());
+        let kept_at = wire::kept_at(&headers);
         self.bus
             .write_copy(&subject, headers, Body { bytes: message.payload, kept_at }, &unique)
             .await?;

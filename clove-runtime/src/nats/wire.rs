@@ -65,6 +65,11 @@ pub(super) fn decode(block: Option<&HeaderMap>) -> Headers {
     )
 }
 
+/// The sequence of a copy's body, if that is kept apart.
+pub(super) fn kept_at(headers: &Headers) -> Option<u64> {
+    headers.get(BODY_AT)?.parse().ok()
+}
+
 /// Reads a raw block leniently. Also says whether the client could have read it.
 pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
     let text = String::from_utf8_lossy(block);
