@@ -26,6 +26,8 @@ pub enum Fate {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 #[non_exhaustive]
 pub struct Counts {
+    /// The broker has no such subscription: no consumer has started yet, or it was deleted.
+    pub absent: bool,
     /// Waiting on the broker for a consumer.
     pub backlog: Option<u64>,
     /// Delivered, and not yet settled.
@@ -34,6 +36,13 @@ pub struct Counts {
     pub delayed: Option<u64>,
     /// Dead letters. If an adapter leaves this out, Clove visits them to count them.
     pub dead: Option<u64>,
+}
+
+impl Counts {
+    /// For a subscription that the broker does not have.
+    pub fn absent() -> Self {
+        Self { absent: true, ..Self::default() }
+    }
 }
 
 /// How many letters to fetch next, after a page of `previous` whose largest had `largest` bytes. Pages

@@ -176,12 +176,18 @@ pub struct Subscription {
     pub name: &'static str,
     /// How many handlers run at once. Clove enforces it.
     pub max_in_flight: usize,
+    /// Every subscription that the application has on this bus, also those that `only` and `except`
+    /// leave to other processes. It may be empty, and its items have no siblings of their own.
+    ///
+    /// What was published while a channel had no subscription is kept for all of these that read
+    /// it. So an adapter that creates a channel's first subscription creates these too.
+    pub siblings: &'static [Subscription],
 }
 
 impl Subscription {
     /// A subscription to one channel, with one handler at a time.
     pub const fn new(channel: &'static str, name: &'static str) -> Self {
-        Self { channel, pattern: false, name, max_in_flight: 1 }
+        Self { channel, pattern: false, name, max_in_flight: 1, siblings: &[] }
     }
 
     /// Whether the two share their messages, however else they are set up.

@@ -1,6 +1,8 @@
 //! An application's consumers, named and checked against their buses.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+
+use parking_lot::Mutex;
 
 use super::boot::{Boot, Connected};
 use super::{Location, Problem};
@@ -13,6 +15,7 @@ pub(crate) struct Planned<C: 'static> {
     pub(crate) registration: &'static Registration<C>,
     pub(crate) name: &'static str,
     pub(crate) location: Location,
+    siblings: &'static [Subscription],
 }
 
 /// Every consumer, in the order of its file and line.
@@ -33,11 +36,32 @@ pub(crate) fn consumers<C: Application>() -> Vec<Planned<C>> {
             file: file.map_or("src/consumers", |(_, file)| file),
             line: registration.line,
         };
-        Planned { registration, name: registration.name.get_or_init(|| name.join("/")), location }
+        let name = registration.name.get_or_init(|| name.join("/"));
+        Planned { registration, name, location, siblings: &[] }
     };
     let mut planned: Vec<_> = registrations.iter().map(plan).collect();
     planned.sort_by_key(|it| (it.location, it.name));
+    let buses: BTreeSet<_> = registrations.iter().map(|it| it.bus).collect();
+    for bus in buses {
+        let on_bus = planned.iter().filter(|it| it.registration.bus == bus);
+        let siblings = intern(on_bus.map(Planned::subscription).collect());
+        for consumer in planned.iter_mut().filter(|it| it.registration.bus == bus) {
+            consumer.siblings = siblings;
+        }
+    }
     planned
+}
+
+/// Keeps each distinct list for the life of the process, however often the application boots.
+fn intern(subscriptions: Vec<Subscription>) -> &'static [Subscription] {
+    static KEPT: Mutex<Vec<&[Subscription]>> = Mutex::new(Vec::new());
+    let mut kept = KEPT.lock();
+    if let Some(known) = kept.iter().find(|known| **known == subscriptions) {
+        return known;
+    }
+    let leaked = subscriptions.leak();
+    kept.push(leaked);
+    leaked
 }
 
 /// Whatever keeps one of these consumers from working on its bus.
@@ -83,7 +107,7 @@ impl<C> Planned<C> {
     pub(super) fn subscription(&self) -> Subscription {
         let Registration { channel, pattern, subscription: name, max_in_flight, .. } =
             *self.registration;
-        Subscription { channel, pattern, name, max_in_flight }
+        Subscription { channel, pattern, name, max_in_flight, siblings: self.siblings }
     }
 
     fn mismatches(&self, connected: &Connected) -> Vec<String> {

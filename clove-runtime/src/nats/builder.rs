@@ -5,8 +5,6 @@ use std::time::Duration;
 
 use async_nats::{Client, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer};
 
 use super::api::{Api, Fault};
 use super::{JetStream, Shared};
@@ -112,7 +110,7 @@ impl JetStreamBuilder {
             (None, _) => ConnectOptions::new(),
         };
         if let Some(tls) = Tls::for_url(self.tls.take(), first.tls_required(), "tls")? {
-            options = options.tls_client_config(tls_config(&tls)?);
+            options = options.tls_client_config(tls.client_config()?);
         }
         let options = options.name("clove").connection_timeout(timeout).reconnect_delay_callback(
             |attempts| match attempts {
@@ -167,25 +165,4 @@ impl JetStreamBuilder {
                 .map_err(Into::into),
         }
     }
-}
-
-fn tls_config(tls: &Tls) -> Result<rustls::ClientConfig> {
-    let certificates = |pem| CertificateDer::pem_slice_iter(pem).collect::<Result<Vec<_>, _>>();
-    let mut roots = rustls::RootCertStore::empty();
-    roots.add_parsable_certificates(
-        tls.root()
-            .map_or_else(|| Ok(rustls_native_certs::load_native_certs().certs), certificates)?,
-    );
-    let provider =
-        rustls::crypto::CryptoProvider::get_default().ok_or("rustls has no crypto provider")?;
-    let config = rustls::ClientConfig::builder_with_provider(Arc::clone(provider))
-        .with_safe_default_protocol_versions()?
-        .with_root_certificates(roots);
-    Ok(match tls.client() {
-        Some((certificate, key)) => config.with_client_auth_cert(
-            certificates(certificate)?,
-            PrivateKeyDer::from_pem_slice(key)?,
-        )?,
-        None => config.with_no_client_auth(),
-    })
 }
