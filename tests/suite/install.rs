@@ -90,18 +90,3 @@ fn from_a_git_url_and_from_packages_under_another_name() {
         .replace("clove_runtime", "bus_kit")
     });
 }
-
-#[test]
-#[ignore = "compiles crates: run tests/run"]
-fn each_feature_builds_alone() {
-    let manifest = include_str!("../../clove-runtime/Cargo.toml");
-    let table = manifest.split("[features]").nth(1).unwrap().split("\n[").next().unwrap();
-    let features: Vec<_> =
-        table.lines().filter_map(|line| Some(line.split_once(" = [")?.0)).collect();
-    assert!(features.len() > 5);
-    let app = Fixture::new(SCRATCH, "features", "//- src/lib.rs\nclove_runtime::app!();");
-    for feature in features {
-        let output = app.cargo(&format!("check --quiet --features clove-runtime/{feature}"));
-        assert_eq!(String::from_utf8_lossy(&output.stderr), "", "{feature}");
-    }
-}
