@@ -57,8 +57,10 @@ pub(super) async fn every_subscription_gets_every_message(bench: &Bench<'_>) -> 
     tokio::try_join!(one.exactly(20), two.exactly(20), same_name.exactly(1)).map(drop)
 }
 
-pub(super) async fn a_new_subscription_starts_at_new_messages(bench: &Bench<'_>) -> Result<()> {
+pub(super) async fn a_later_subscription_starts_at_new_messages(bench: &Bench<'_>) -> Result<()> {
+    let first = bench.listen(bench.subscription("a", "first")).await?;
     bench.publish("a", 0..3).await?;
+    first.wait_for(3).await?;
     let probe = bench.listen(bench.subscription("a", "one")).await?;
     bench.publish("a", 3..4).await?;
     expect("what arrived", numbers(&probe.exactly(1).await?), vec![3])

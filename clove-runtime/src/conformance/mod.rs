@@ -85,7 +85,7 @@ impl<'a> Suite<'a> {
             delivery::messages_arrive_whole_and_in_order if true,
             delivery::headers_arrive_or_are_refused if true,
             delivery::every_subscription_gets_every_message if true,
-            delivery::a_new_subscription_starts_at_new_messages if true,
+            delivery::a_later_subscription_starts_at_new_messages if true,
             delivery::max_in_flight_is_reached_and_kept if true,
             delivery::a_rejected_message_is_gone if true,
             delivery::patterns_report_the_concrete_channel if patterns,
