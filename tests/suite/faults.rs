@@ -29,12 +29,6 @@ on_every_broker! {
 
 const WORKER: &str = env!("CARGO_BIN_EXE_worker");
 
-fn distinct(numbers: Vec<u32>) -> Vec<u32> {
-    let mut numbers = sorted(numbers);
-    numbers.dedup();
-    numbers
-}
-
 async fn it_passes_the_conformance_suite(broker: Broker) {
     let (url, tuning) = (broker.url(), Tuning { timeout_ms: 20_000, ..Tuning::default() });
     Suite::new(|| tuning.connect(&url)).patience(ms(60_000)).run().await.unwrap();

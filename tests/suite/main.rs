@@ -22,3 +22,4 @@ mod rabbit;
 mod redis;
 mod shutdown;
 mod telemetry;
+mod upgrade;

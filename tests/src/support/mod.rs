@@ -88,6 +88,12 @@ pub fn sorted(mut numbers: Vec<u32>) -> Vec<u32> {
     numbers
 }
 
+pub fn distinct(numbers: Vec<u32>) -> Vec<u32> {
+    let mut numbers = sorted(numbers);
+    numbers.dedup();
+    numbers
+}
+
 /// Defines an ignored test on each broker for each `async fn name(broker: Broker)` in this module.
 #[macro_export]
 macro_rules! on_every_broker {

@@ -41,16 +41,22 @@ impl Workers {
         self.directory.path().join("journal")
     }
 
-    pub fn spawn(&self, url: &str) -> Process {
+    /// Runs the program's command line on the broker at `url`.
+    pub fn command(&self, url: &str) -> Command {
         let mut command = Command::new(&self.program);
+        command.env("CLOVE_TEST_BUS", url).env("CLOVE_TEST_JOURNAL", self.journal());
+        command.env("CLOVE_TEST_TUNING", serde_json::to_string(&self.tuning).unwrap());
+        command
+    }
+
+    pub fn spawn(&self, url: &str) -> Process {
         let log = File::options()
             .append(true)
             .create(true)
             .open(self.directory.path().join("log"))
             .unwrap();
+        let mut command = self.command(url);
         command.args(["run", "--only", &self.consumers.join(",")]).stderr(log);
-        command.env("CLOVE_TEST_BUS", url).env("CLOVE_TEST_JOURNAL", self.journal());
-        command.env("CLOVE_TEST_TUNING", serde_json::to_string(&self.tuning).unwrap());
         Process::spawn(command)
     }
 

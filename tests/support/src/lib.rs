@@ -20,12 +20,12 @@ pub use certificates::Certificates;
 pub use fixture::{Fixture, repository};
 pub use http::http;
 pub use logs::Logs;
-pub use nats_server::Nats;
+pub use nats_server::*;
 pub use postgres_server::Postgres;
 pub use process::{Process, free_port};
 pub use proxy::{Link, Proxy};
-pub use rabbit_server::Rabbit;
-pub use redis_server::{Entry, Redis};
+pub use rabbit_server::*;
+pub use redis_server::*;
 pub use relay::delaying_relay;
 
 pub const fn ms(milliseconds: u64) -> Duration {
