@@ -1,5 +1,8 @@
+mod cluster;
+
 use std::process::{Command, Stdio};
 
+pub use cluster::NatsCluster;
 use tempfile::TempDir;
 
 use super::{Process, free_port};
@@ -14,10 +17,18 @@ pub struct Nats {
 impl Nats {
     /// `config` is more lines for its configuration file.
     pub async fn with_config(config: &str) -> Self {
-        let (port, directory) = (free_port(), TempDir::new().unwrap());
+        Self::with_jetstream_config("", config).await
+    }
+
+    /// `jetstream` is more settings for that block of the file.
+    pub async fn with_jetstream_config(jetstream: &str, config: &str) -> Self {
+        let port = free_port();
+        let directory = TempDir::new().unwrap();
         let file = directory.path().join("nats.conf");
-        let store =
-            format!("jetstream {{ store_dir: {:?}, max_file_store: 4GB }}", directory.path());
+        let store = format!(
+            "jetstream {{ store_dir: {:?}, max_file_store: 4GB\n{jetstream}\n}}",
+            directory.path()
+        );
         std::fs::write(&file, format!("listen: \"127.0.0.1:{port}\"\n{store}\n{config}")).unwrap();
         let mut command =
             Command::new(std::env::var_os("CLOVE_NATS_SERVER").unwrap_or("nats-server".into()));
