@@ -92,3 +92,12 @@ fn an_application_grows_from_nothing_without_warnings_or_needless_rebuilds() {
     app.write("//- src/consumers/new.rs\n");
     assert_contains!(app.check(), "add `mod consumers { mod new; }` to src/lib.rs");
 }
+
+#[test]
+#[ignore = "compiles crates: run tests/run"]
+fn a_consumer_outside_an_application_does_not_compile() {
+    let library = "//- build.rs\nfn main() {}\n//- src/lib.rs\n\
+        #[clove_runtime::consumer(bus = \"nowhere\", channel = \"a\", subscription = \"s\")]\n\
+        pub async fn handle(_: u32) -> clove_runtime::Result<()> { Ok(()) }";
+    assert_contains!(fixture("library", library).check(), "src/lib.rs:1:", "To share a handler");
+}

@@ -14,6 +14,10 @@ use syn::{Error, FnArg, Ident, ItemFn, LitStr, Result, Signature, Type};
 use crate::factory::first_argument;
 use crate::scan;
 
+const NOT_AN_APPLICATION: &str = "this consumer would never run, because this crate's build.rs does \
+    not call `clove_build::generate()`. To share a handler, export it from here as a plain `async fn`, \
+    and call it from a `#[consumer]` in the application";
+
 pub(crate) fn expand(options: TokenStream, function: &ItemFn) -> TokenStream {
     register(options, function).unwrap_or_else(Error::into_compile_error)
 }
@@ -22,7 +26,10 @@ fn register(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
     let (options, signature) = (Options::parse(options)?, &function.sig);
     let handler = Handler::parse(signature, options.batch.is_some())?;
     let description = description(function, handler.payload);
-    let Some(buses) = scan::buses() else { return Ok(TokenStream::new()) };
+    if scan::has_syntax_error() {
+        return Ok(TokenStream::new());
+    }
+    let buses = scan::buses().ok_or_else(|| Error::new(Span::call_site(), NOT_AN_APPLICATION))?;
     let bus_field = bus_field(&options.bus, &buses)?;
 
     let Options { bus, subscription, max_in_flight, retry, .. } = &options;
