@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures_util::future::join_all;
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, timeout_at};
 
 use super::Running;
 use crate::Health;
@@ -22,19 +22,15 @@ impl Group {
     pub(crate) async fn drain(&self, due_by: Option<Instant>) {
         // A handler may publish to a subscription that was already seen idle, so it takes two
         // identical passes.
-        let (mut previous, mut pause) = (None, Duration::from_millis(1));
+        let mut previous = None;
         loop {
-            let mut received = Some(0);
+            let mut received = 0;
             for running in &self.0 {
-                received = running.quiet(due_by).await.zip(received).map(|(one, sum)| one + sum);
+                received += running.quiet(due_by).await;
             }
-            if received.is_none() {
-                sleep(pause).await;
-                pause = (pause * 2).min(Duration::from_millis(20));
-            } else if received == previous {
+            if previous.replace(received) == Some(received) {
                 return;
             }
-            previous = received;
         }
     }
 

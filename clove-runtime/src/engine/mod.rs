@@ -32,9 +32,8 @@ pub(crate) trait Running: Send + Sync {
     fn is_in_process(&self) -> bool;
     /// Takes no more from a broker. What only this process holds is still taken.
     fn stop_intake(&self);
-    /// Waits until nothing is held, then gives the count of messages ever received. `None` if more
-    /// are due by `due_by`.
-    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, Option<u64>>;
+    /// Waits until nothing is held or due by `due_by`, then gives the count of messages ever received.
+    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, u64>;
     /// Abandons what still runs, and closes the source. Returns by `deadline`.
     fn finish(&self, deadline: Instant) -> BoxFuture<'_, ()>;
 }
@@ -140,12 +139,21 @@ impl<S: Source> Running for Engine<S> {
         }
     }
 
-    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, Option<u64>> {
+    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, u64> {
         Box::pin(async move {
-            let inbox = &self.inbox;
-            let received =
-                inbox.until(&inbox.turned, |it| it.is_empty().then_some(it.received)).await;
-            (self.source.backlog(due_by).unwrap_or(0) == 0).then_some(received)
+            let (inbox, began) = (&self.inbox, Instant::now());
+            loop {
+                let received =
+                    inbox.until(&inbox.turned, |it| it.is_empty().then_some(it.received)).await;
+                if self.source.backlog(due_by).unwrap_or(0) == 0 {
+                    return received;
+                }
+                // Another replica may take what is due, so nothing need ever arrive here.
+                let arrival =
+                    inbox.until(&inbox.turned, |it| (it.received != received).then_some(()));
+                let pause = began.elapsed() / 8 + std::time::Duration::from_millis(1);
+                let _ = tokio::time::timeout(pause, arrival).await;
+            }
         })
     }
 
