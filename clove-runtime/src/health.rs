@@ -68,7 +68,7 @@ impl Status {
             row: Mutex::new(row),
             troubles: Mutex::default(),
             next_trouble: AtomicU64::new(0),
-            log: LogLimit::default(),
+            log: LogLimit::for_consumer(consumer),
         })
     }
 

@@ -148,3 +148,30 @@ async fn a_long_delivery_is_logged_and_shown_until_it_ends() {
     app.drain().await;
     assert_eq!((logs.lines_with("has been running").len(), &app.health()[0].detail), (1, &None));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_of_errors_ends_with_the_count_of_lines_left_out() {
+    let logs = Logs::capture();
+    let app = start(MemoryBus::new(), &["jobs/email"]).await;
+    publish(&app, "orders.created", (0..200).map(|n| Job::new(n).failing(1))).await;
+    app.drain().await;
+    sleep(ms(3000)).await;
+    assert_eq!(logs.lines_with("rejected: boom").len(), 20);
+    assert_eq!(logs.lines_with("180 more line(s)").len(), 1, "{}", logs.text());
+}
+
+/// On a paused clock, each timer costs real time. A drain that polled would set millions here.
+#[tokio::test(start_paused = true)]
+async fn a_drain_sleeps_through_a_long_backoff() {
+    let app = start(MemoryBus::new(), &["jobs/patient"]).await;
+    publish(&app, "work", [Job::new(1).failing(1)]).await;
+    let mut drain = std::pin::pin!(app.drain());
+    let mut polls = 0;
+    std::future::poll_fn(|context| {
+        polls += 1;
+        drain.as_mut().poll(context)
+    })
+    .await;
+    assert_eq!(app.ctx().journal.succeeded(), [1]);
+    assert!(polls < 500, "the drain woke {polls} times");
+}

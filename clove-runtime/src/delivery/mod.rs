@@ -65,7 +65,7 @@ impl Consumer {
             isolation: Arc::default(),
             status: Status::new(bus, name, &subscription),
             meters: ConsumerMeters::new(bus, name),
-            log_limit: LogLimit::default(),
+            log_limit: LogLimit::for_consumer(name),
         }
     }
 
