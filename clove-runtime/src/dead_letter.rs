@@ -35,7 +35,7 @@ pub struct DeadLetter {
     pub key: Option<String>,
     /// The producer's headers.
     pub headers: Headers,
-    /// The decoded body, or `Null` if it does not decode.
+    /// The decoded body, or `Null` if it does not decode. An integer over 64 bits is a string here.
     pub payload: Value,
     /// The body as it was sent.
     #[serde(skip)]

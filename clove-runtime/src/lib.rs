@@ -8,6 +8,7 @@
 //! |---|---|
 //! | `redis`, `amqp`, `nats` | `redis::RedisStreams` and `redis::RedisPubSub`, `amqp::RabbitMq`, `nats::JetStream` |
 //! | `validate` | `#[consumer(validate)]`, which enforces a payload's JSON Schema |
+//! | `msgpack` | `MsgPack<T>` payloads |
 //! | `dead-letters` | `App::dead_letters` and `App::status` |
 //! | `cli` | `AppBuilder::cli`, which makes the application its own admin tool |
 //! | `metrics` | Counters through the `metrics` facade |
@@ -57,6 +58,8 @@ pub use app::{App, AppBuilder, BootError, Dispatch, HarnessError, Location, Over
 pub use app::{DeadLetters, SubscriptionStatus};
 pub use channel::{Channel, ChannelFor};
 pub use clove_macros::{bus, consumer, di, service};
+#[cfg(feature = "msgpack")]
+pub use codec::MsgPack;
 pub use codec::Raw;
 pub use context::{ContextError, Hooks, Scope, Trigger};
 pub use dead_letter::DeadLetter;
@@ -107,7 +110,7 @@ pub mod __private {
     pub use crate::axum::__private as axum;
     pub use crate::channel::{bare_channel, consumed_as};
     pub use crate::codec::validate::*;
-    pub use crate::codec::{Format, Payload};
+    pub use crate::codec::{Encode, Format, Payload};
     pub use crate::context::{
         Application, Lifetime, Needs, Provides, Scopes, open_scope, slot_key,
     };

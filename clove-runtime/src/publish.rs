@@ -6,10 +6,10 @@ use std::{error, fmt};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, Either};
-use serde::Serialize;
 use tracing::Instrument;
 
 use crate::adapter::Outgoing;
+use crate::codec::Encode;
 use crate::message::is_reserved;
 use crate::telemetry::{self, PublishMeters};
 use crate::{BoxBus, ChannelFor, text};
@@ -39,7 +39,7 @@ impl Publisher {
     /// Encodes `payload` for `channel`. Nothing is sent until the result is awaited.
     pub fn publish<T>(&self, channel: impl ChannelFor<T>, payload: &T) -> Publish<'_>
     where
-        T: Serialize + ?Sized,
+        T: Encode + ?Sized,
     {
         self.prepare(channel.name(), self.bus().format.encode(payload))
     }

@@ -181,3 +181,46 @@ async fn publish_refuses_what_no_consumer_could_take() {
     events.publish("a", &"x".repeat(998)).await.unwrap();
     assert_eq!(app.published("events").unwrap().len(), 1);
 }
+
+#[tokio::test]
+async fn a_whole_number_with_a_fraction_is_an_integer() {
+    let app = app().await;
+    let body = r#"[{"method":"Card","ids":[7.0, 1e3, 2.50E1, 9007199254740993.0],"note":"7.0"}]"#;
+    assert_eq!(app.dispatch_raw("payments", body).await.unwrap(), Outcome::Ack);
+    assert_eq!(echoes(&app), [json!([[7, 1000, 25, 9_007_199_254_740_993_u64]])]);
+    let order = r#"{"orderId":"o1","total":1,"lines":[{"quantity":2.0}]}"#;
+    assert_eq!(app.dispatch_raw("schema", order).await.unwrap(), Outcome::Ack);
+
+    for inexact in ["7.5", "7.0000000000000000001", "1e-1"] {
+        let body = format!(r#"{{"orderId":"o1","total":1,"lines":[{{"quantity":{inexact}}}]}}"#);
+        assert_contains!(reason("typed", body).await, "lines[0].quantity", "expected u32");
+    }
+}
+
+#[tokio::test]
+async fn integers_over_64_bits_keep_every_digit() {
+    let app = app().await;
+    let ids = [u128::MAX - 1, u128::MAX];
+    assert_eq!(app.dispatch("ids", &ids).await.unwrap(), Outcome::Ack);
+    assert_eq!(echoes(&app), [json!(ids.map(|id| id.to_string()))]);
+    assert_contains!(reason("ids", format!("[{0},{0}]", u128::MAX)).await, "unique");
+}
+
+#[tokio::test]
+async fn an_unknown_variant_names_its_tag() {
+    let outer = reason("payments", r#"[{"ids":[],"method":"Cheque"}]"#).await;
+    assert_contains!(outer, "[0].method: unknown variant, expected `Card`");
+    let inner = r#"[{"ids":[],"method":"Card","wallet":{"kind":"Watch"}}]"#;
+    assert_contains!(reason("payments", inner).await, "[0].wallet.kind: unknown variant");
+}
+
+#[tokio::test]
+async fn messagepack_keeps_a_binary_field() {
+    let app = app().await;
+    let body: &[u8] = b"\x81\xa5image\xc4\x02\xff\x00";
+    assert_eq!(app.dispatch_raw("scans", body).await.unwrap(), Outcome::Ack);
+    assert_eq!(app.published("events").unwrap()[0].body, body);
+    assert_contains!(reason("scans", b"\x81\xa5image\xc3").await, "MessagePack at image");
+    let deep = [&b"\x81\xa1x"[..], &[0x91; 100_000]].concat();
+    assert_contains!(reason("scans", deep).await, "depth limit");
+}

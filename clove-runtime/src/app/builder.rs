@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::boot::Boot;
 use super::plan::{self, Planned};
 use super::selection::Selection;
+use super::signals::Signals;
 use super::tasks::Task;
 use super::{App, BootError, Member, Problem};
 use crate::Result;
@@ -145,20 +146,26 @@ impl<C: Application> AppBuilder<C> {
         Ok(app)
     }
 
-    /// Starts, waits for SIGINT or SIGTERM, and shuts down.
+    /// Starts, waits for SIGINT or SIGTERM, and shuts down. A second signal ends the process at once,
+    /// with exit code 130.
     pub async fn run(self) -> Result<(), BootError> {
-        let signal = stop_signal().map_err(|error| {
+        let mut signals = Signals::listen().map_err(|error| {
             BootError::new(vec![Problem::new(format!("Signals cannot be caught: {error}"), [])])
         })?;
-        let mut signal = std::pin::pin!(signal);
-        let app = self.start_unless(&mut signal).await?;
+        let app = self.start_unless(signals.next()).await?;
         tokio::select! {
-            () = signal => {}
+            () = signals.next() => {}
             () = app.stopping() => {}
             () = app.shared.tasks.failed.cancelled() => {}
         }
         tracing::info!("shutting down");
-        app.shutdown().await;
+        tokio::select! {
+            () = app.shutdown() => {}
+            () = signals.second() => {
+                tracing::warn!("a second signal: exiting now, with running deliveries unacked");
+                std::process::exit(130);
+            }
+        }
         app.shared.tasks.failure().map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
     }
 }
@@ -178,25 +185,4 @@ fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<
     };
     let files = [planned.location, connected.location];
     Some(Member { consumer: Arc::new(consumer), bus: Arc::clone(&connected.bus), files })
-}
-
-#[cfg(unix)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    use tokio::signal::unix::{SignalKind, signal};
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-    Ok(async move {
-        tokio::select! {
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-    })
-}
-
-#[cfg(windows)]
-fn stop_signal() -> std::io::Result<impl Future<Output = ()>> {
-    let mut interrupt = tokio::signal::windows::ctrl_c()?;
-    Ok(async move {
-        interrupt.recv().await;
-    })
 }

@@ -94,10 +94,7 @@ impl<'a> DeadLetters<'a> {
     /// Calls `each` with every one, and returns how many there were.
     pub async fn for_each(self, mut each: impl FnMut(DeadLetter) + Send) -> Result<u64> {
         let mut decoded = |letter: DeadLetter, member: &Member| {
-            each(DeadLetter {
-                payload: member.bus.format.decode(&letter.body).unwrap_or_default(),
-                ..letter
-            });
+            each(DeadLetter { payload: member.bus.format.view(&letter.body), ..letter });
         };
         self.visit(Fate::Keep, &mut decoded).await
     }

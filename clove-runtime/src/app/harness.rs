@@ -6,22 +6,21 @@ use std::{error, fmt};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use serde::Serialize;
 
 use super::{App, Member, Shared};
 use crate::adapter::Subscription;
-use crate::codec::Format;
+use crate::codec::{Encode, Format};
 use crate::memory::Published;
-use crate::{Bus, ChannelFor, DeadLetter, Headers, MemoryBus, Message, Outcome};
+use crate::{ChannelFor, DeadLetter, Headers, MemoryBus, Message, Outcome};
 
-type Encode<'a> = Box<dyn FnOnce(&Format) -> Result<Bytes, String> + Send + 'a>;
+type EncodeBody<'a> = Box<dyn FnOnce(&Format) -> Result<Bytes, String> + Send + 'a>;
 
 impl<C> App<C> {
     /// Runs one message through the consumer of `channel`, with no bus and no retry, and returns the
     /// verdict.
     pub fn dispatch<'a, T>(&'a self, channel: impl ChannelFor<T>, payload: &'a T) -> Dispatch<'a>
     where
-        T: Serialize + Sync + ?Sized,
+        T: Encode + Sync + ?Sized,
     {
         Dispatch::new(&self.shared, channel.name(), Box::new(|format| format.encode(payload)))
     }
@@ -48,7 +47,7 @@ impl<C> App<C> {
             DeadLetter {
                 bus: bus.to_owned(),
                 consumer: consumer.map_or("", |consumer| consumer.name).to_owned(),
-                payload: format.decode(&letter.body).unwrap_or_default(),
+                payload: format.view(&letter.body),
                 ..letter
             }
         };
@@ -77,7 +76,7 @@ impl<C> App<C> {
 pub struct Dispatch<'a> {
     app: &'a Shared,
     channel: String,
-    encode: Encode<'a>,
+    encode: EncodeBody<'a>,
     bus: Option<String>,
     subscription: Option<String>,
     id: Option<String>,
@@ -87,7 +86,7 @@ pub struct Dispatch<'a> {
 }
 
 impl<'a> Dispatch<'a> {
-    fn new(app: &'a Shared, channel: &str, encode: Encode<'a>) -> Self {
+    fn new(app: &'a Shared, channel: &str, encode: EncodeBody<'a>) -> Self {
         let (channel, headers) = (channel.to_owned(), Headers::new());
         Self {
             app,
@@ -138,14 +137,11 @@ impl<'a> Dispatch<'a> {
         self
     }
 
-    fn reaches(&self, Member { consumer, bus, .. }: &Member) -> bool {
-        let subscription = consumer.subscription;
+    fn reaches(&self, member: &Member) -> bool {
+        let consumer = &member.consumer;
         self.bus.as_ref().is_none_or(|name| name == consumer.bus)
-            && self.subscription.as_ref().is_none_or(|name| name == subscription.name)
-            && match subscription.pattern {
-                true => bus.matches(subscription.channel, &self.channel),
-                false => subscription.channel == self.channel,
-            }
+            && self.subscription.as_ref().is_none_or(|name| name == consumer.subscription.name)
+            && member.reads(&self.channel)
     }
 
     fn target(&self) -> Result<&'a Member, HarnessError> {

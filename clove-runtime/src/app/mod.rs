@@ -8,6 +8,7 @@ mod harness;
 mod plan;
 mod report;
 mod selection;
+mod signals;
 #[cfg(feature = "dead-letters")]
 mod status;
 mod tasks;
@@ -78,6 +79,15 @@ struct Member {
 }
 
 impl Member {
+    fn reads(&self, channel: &str) -> bool {
+        let subscription = self.consumer.subscription;
+        if subscription.pattern {
+            self.bus.matches(subscription.channel, channel)
+        } else {
+            subscription.channel == channel
+        }
+    }
+
     fn cannot_subscribe(&self, error: &Error) -> Problem {
         let Consumer { name, bus, .. } = *self.consumer;
         Problem::new(format!("`{name}` cannot subscribe on the bus `{bus}`: {error}"), self.files)
@@ -194,6 +204,15 @@ impl<C> App<C> {
 
     pub(crate) fn has_only_memory_buses(&self) -> bool {
         self.shared.boot.buses.iter().all(|it| it.bus.downcast::<crate::MemoryBus>().is_some())
+    }
+
+    pub(crate) fn consumes(&self, bus: &str, channel: &str) -> bool {
+        self.shared.members.iter().any(|member| member.consumer.bus == bus && member.reads(channel))
+    }
+
+    /// Whether the bus has no codec of its own.
+    pub(crate) fn speaks_json(&self, bus: &str) -> bool {
+        self.shared.boot.connected(bus).is_some_and(|it| it.bus.format.codec.is_none())
     }
 
     pub(crate) fn publisher(&self, name: &str) -> Result<crate::Publisher, String> {

@@ -1,13 +1,14 @@
 //! The default codec.
 
+use std::borrow::Cow;
 use std::cell::Cell;
 
 use bytes::Bytes;
 use serde::Serialize;
-use serde::de::DeserializeOwned;
+use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
-use super::{invalid, shape, undecodable};
+use super::{invalid, numbers, shape, undecodable};
 use crate::{Error, Result};
 
 /// The deepest nesting that `serde_json` builds.
@@ -41,7 +42,19 @@ pub(super) fn decode<T: DeserializeOwned>(body: &[u8]) -> Result<T> {
     if is_too_deep(body) {
         return Err(undecodable(TOO_DEEP));
     }
-    serde_json::from_str(text).map_err(|error| explain::<T>(text, &error))
+    serde_json::from_str(text).or_else(|error| decode_leniently(text, &error))
+}
+
+/// Python and others write `7.0` where an integer is meant.
+#[cold]
+fn decode_leniently<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> Result<T> {
+    let is_json = serde_json::from_str::<IgnoredAny>(text).is_ok();
+    match is_json.then(|| numbers::whole_as_integers(text)) {
+        Some(Cow::Owned(text)) => {
+            serde_json::from_str(&text).map_err(|error| explain::<T>(&text, &error))
+        }
+        _ => Err(explain::<T>(text, error)),
+    }
 }
 
 /// The parser stops at a wrong type before it reaches broken syntax, so syntax is checked first.

@@ -1,12 +1,18 @@
 //! Turns payloads into bodies, and bodies into payloads or into the reason why not.
 
 mod json;
+#[cfg(feature = "msgpack")]
+mod msgpack;
+mod numbers;
 mod shape;
 pub(crate) mod validate;
 
+use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytes::Bytes;
+#[cfg(feature = "msgpack")]
+pub use msgpack::MsgPack;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
@@ -15,15 +21,15 @@ use crate::{Error, Result, reject};
 
 const DEFAULT_MAX_PAYLOAD: usize = 8 * 1024 * 1024;
 
-type Encode = dyn Fn(&Value) -> Result<Vec<u8>> + Send + Sync;
-type Decode = dyn Fn(&[u8]) -> Result<Value> + Send + Sync;
+type EncodeValue = dyn Fn(&Value) -> Result<Vec<u8>> + Send + Sync;
+type DecodeValue = dyn Fn(&[u8]) -> Result<Value> + Send + Sync;
 
 /// How one bus encodes payloads, and how large they may be.
 #[derive(Clone)]
 pub struct Format {
     pub(crate) max_payload: usize,
     /// `None` is JSON, which goes straight to and from the payload's type.
-    pub(crate) codec: Option<(Arc<Encode>, Arc<Decode>)>,
+    pub(crate) codec: Option<(Arc<EncodeValue>, Arc<DecodeValue>)>,
 }
 
 impl Default for Format {
@@ -33,15 +39,10 @@ impl Default for Format {
 }
 
 impl Format {
-    pub(crate) fn encode<T: Serialize + ?Sized>(&self, payload: &T) -> Result<Bytes, String> {
-        let body = match &self.codec {
-            None => json::encode(payload).map_err(Error::from),
-            Some((encode, _)) => serde_json::to_value(payload)
-                .map_err(Error::from)
-                .and_then(|it| encode(&it))
-                .map(Bytes::from),
-        };
-        let body = body.map_err(|error| format!("the payload failed to encode: {error}"))?;
+    pub(crate) fn encode<T: Encode + ?Sized>(&self, payload: &T) -> Result<Bytes, String> {
+        let body = payload
+            .encode(self)
+            .map_err(|error| format!("the payload failed to encode: {error}"))?;
         self.check_size(body.len()).map(|()| body)
     }
 
@@ -51,9 +52,21 @@ impl Format {
             None => json::decode(body),
             Some((_, decode)) => {
                 let value = decode(body).map_err(undecodable)?;
-                serde_path_to_error::deserialize(&value)
-                    .map_err(|error| shape::mismatch(&error, &value))
+                // As text, it gets the same second chance and the same reasons as JSON.
+                T::deserialize(&value).or_else(|_| json::decode(value.to_string().as_bytes()))
             }
+        }
+    }
+
+    /// The body for a person or a test to look at: `Null` if it does not decode, and with integers
+    /// over 64 bits as strings, so that they keep their digits.
+    pub(crate) fn view(&self, body: &[u8]) -> Value {
+        let Ok(value) = self.decode(body) else { return Value::Null };
+        match str::from_utf8(body).map(numbers::large_as_strings) {
+            Ok(Cow::Owned(exact)) if self.codec.is_none() => {
+                json::decode(exact.as_bytes()).unwrap_or(value)
+            }
+            _ => value,
         }
     }
 
@@ -85,6 +98,27 @@ impl std::ops::Deref for Raw {
 
     fn deref(&self) -> &[u8] {
         &self.0
+    }
+}
+
+/// A type that can be published.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` cannot be published",
+    label = "the payload",
+    note = "add `#[derive(serde::Serialize)]` to it, or use `publish_raw` for bytes"
+)]
+pub trait Encode {
+    /// The message's body.
+    fn encode(&self, format: &Format) -> Result<Bytes>;
+}
+
+#[diagnostic::do_not_recommend]
+impl<T: Serialize + ?Sized> Encode for T {
+    fn encode(&self, format: &Format) -> Result<Bytes> {
+        Ok(match &format.codec {
+            None => json::encode(self)?,
+            Some((encode, _)) => encode(&serde_json::to_value(self)?)?.into(),
+        })
     }
 }
 

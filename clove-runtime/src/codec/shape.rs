@@ -20,14 +20,32 @@ pub(super) fn mismatch(
         Segment::Map { key } | Segment::Enum { variant: key } => value.get(key),
         Segment::Unknown => None,
     });
+    let mut path =
+        if error.path().iter().len() == 0 { String::new() } else { error.path().to_string() };
+    path.extend(found.and_then(|found| path_to_unknown_variant(text, found)));
     let text = without_value(text, found);
-    match error.path().iter().len() {
-        0 => invalid(text),
-        _ => invalid(format_args!("{}: {text}", error.path())),
+    match path.trim_start_matches('.') {
+        "" => invalid(text),
+        path => invalid(format_args!("{path}: {text}")),
     }
 }
 
-fn without_value(text: &str, found: Option<&Value>) -> String {
+/// serde reads tagged and flattened values ahead, and its path then stops short of the tag.
+fn path_to_unknown_variant(error: &str, value: &Value) -> Option<String> {
+    let variant = error.strip_prefix("unknown variant `")?;
+    match value {
+        Value::String(text) => variant.strip_prefix(text)?.starts_with("`,").then(String::new),
+        Value::Object(fields) => fields.iter().find_map(|(name, value)| {
+            Some(format!(".{name}{}", path_to_unknown_variant(error, value)?))
+        }),
+        Value::Array(items) => items.iter().enumerate().find_map(|(index, value)| {
+            Some(format!("[{index}]{}", path_to_unknown_variant(error, value)?))
+        }),
+        _ => None,
+    }
+}
+
+pub(super) fn without_value(text: &str, found: Option<&Value>) -> String {
     if ["invalid type: ", "invalid value: ", "unknown variant "]
         .iter()
         .any(|it| text.starts_with(it))

@@ -45,8 +45,11 @@ pub use schema::Schema;
 
 #[cfg(feature = "validate")]
 mod schema {
-    use jsonschema::Validator;
+    use std::collections::HashSet;
+
+    use jsonschema::error::ValidationErrorKind;
     use jsonschema::paths::LocationSegment;
+    use jsonschema::{ValidationError, Validator};
     use serde_json::Value;
 
     use crate::codec::{Format, invalid};
@@ -81,7 +84,15 @@ mod schema {
             if validator.is_valid(&payload) {
                 return Ok(());
             }
-            let issues = validator.iter_errors(&payload).take(MAX_ISSUES).map(|issue| {
+            // `payload` has rounded the integers over 64 bits, so different ones can look the same.
+            let exact = format.view(body);
+            let is_real = |issue: &ValidationError| {
+                let items = exact.pointer(issue.instance_path().as_str()).and_then(Value::as_array);
+                !matches!(issue.kind(), ValidationErrorKind::UniqueItems)
+                    || items.is_none_or(|items| HashSet::<_>::from_iter(items).len() < items.len())
+            };
+            let issues = validator.iter_errors(&payload).filter(is_real);
+            let issues = issues.take(MAX_ISSUES).map(|issue| {
                 let path = issue.instance_path().iter().map(|segment| match segment {
                     LocationSegment::Property(name) => format!(".{name}"),
                     LocationSegment::Index(index) => format!("[{index}]"),
@@ -91,7 +102,8 @@ mod schema {
                     path => format!("{path}: {}", issue.masked()),
                 }
             });
-            Err(invalid(issues.collect::<Vec<_>>().join("; ")))
+            let issues: Vec<_> = issues.collect();
+            if issues.is_empty() { Ok(()) } else { Err(invalid(issues.join("; "))) }
         }
     }
 }

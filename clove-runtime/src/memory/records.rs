@@ -19,7 +19,7 @@ const MIB: usize = 1024 * 1024;
 pub struct Published {
     /// The channel.
     pub channel: String,
-    /// The decoded body, or `Null` if it does not decode.
+    /// The decoded body, or `Null` if it does not decode. An integer over 64 bits is a string here.
     pub payload: Value,
     /// The body as it was sent.
     #[serde(skip)]
@@ -117,7 +117,7 @@ impl Records {
             let body: Bytes = bodies.by_ref().take(*length).collect();
             Published {
                 channel: message.channel().to_owned(),
-                payload: format.decode(&body).unwrap_or_default(),
+                payload: format.view(&body),
                 body,
                 id: message.id().map(str::to_owned),
                 key: message.key().map(str::to_owned),

@@ -76,3 +76,36 @@ struct Refusal(#[from] clove_runtime::Reject);
 async fn wrapped(reason: String) -> anyhow::Result<()> {
     Err(anyhow::Error::new(Refusal(clove_runtime::Reject::new(reason))).context("while billing"))
 }
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(tag = "method")]
+pub enum Payment {
+    Card { ids: Vec<u64>, wallet: Option<Wallet> },
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(tag = "kind")]
+pub enum Wallet {
+    Phone,
+}
+
+#[consumer(bus = "events", channel = "payments", subscription = "s")]
+async fn payments(payments: Vec<Payment>, ctx: &Ctx) -> Result<()> {
+    let ids = payments.iter().map(|Payment::Card { ids, .. }| ids);
+    Ok(ctx.bus.events.publish("echo", &Vec::from_iter(ids)).await?)
+}
+
+#[consumer(bus = "events", channel = "ids", subscription = "s", validate)]
+async fn ids(ids: std::collections::BTreeSet<u128>, ctx: &Ctx) -> Result<()> {
+    Ok(ctx.bus.events.publish("echo", &ids).await?)
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Scan {
+    pub image: bytes::Bytes,
+}
+
+#[consumer(bus = "events", channel = "scans", subscription = "s")]
+async fn scans(scan: clove_runtime::MsgPack<Scan>, ctx: &Ctx) -> Result<()> {
+    Ok(ctx.bus.events.publish("echo", &scan).await?)
+}
