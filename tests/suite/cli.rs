@@ -121,3 +121,39 @@ async fn an_operator_finds_and_redrives_dead_letters() {
     let purge = format!("dead purge {}", letters[0]["id"].as_str().unwrap());
     assert_eq!((ok(&purge).as_str(), run(Some(url), &purge).0), ("Purged 1 dead letter\n", 3));
 }
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs a broker: run tests/run"]
+async fn output_is_exact_or_marked_and_surprises_are_named() {
+    let nats = Nats::with_config("").await;
+    let url = Some(&*nats.url().leak());
+    let (code, _, warning) = run(url, "publish events orders-craeted 1");
+    assert_eq!(code, 0);
+    assert_contains!(warning, "no consumer of this application reads");
+
+    let bus = Tuning::patient().connect(&nats.url()).await.unwrap();
+    let app = start(bus, &["payloads/wrapped"]).await;
+    let events = &app.ctx().bus.events;
+    events.publish("wrapped", &"long ".repeat(100)).await.unwrap();
+    events.publish("wrapped", &[u128::MAX]).id("big").await.unwrap();
+    wait_for_dead(&app, 2).await;
+    assert_contains!(run(url, "dead list").1, "long long…");
+    assert_contains!(run(url, "dead list --json").1, &format!("\"payload\":[{}]", u128::MAX));
+    assert_contains!(run(url, "dead show big").1, &format!("[{}]", u128::MAX));
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_second_signal_ends_the_process_at_once() {
+    let nats = Nats::with_config("").await;
+    let workers = Workers::new(env!("CARGO_BIN_EXE_worker"), Tuning::patient(), &["jobs/email"]);
+    let mut worker = workers.start(&nats.url()).await;
+    let app =
+        producer(Tuning::patient().connect(&nats.url()).await.unwrap(), &["jobs/email"]).await;
+    publish(&app, "orders.created", [Job::new(1).sleeping(600_000)]).await;
+    eventually("the job to start", async || workers.starts_of(1) == 1).await;
+    worker.terminate();
+    eventually("the drain to begin", async || workers.log().contains("shutting down")).await;
+    worker.terminate();
+    assert_eq!(worker.wait().await.code(), Some(130));
+}

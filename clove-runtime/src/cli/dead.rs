@@ -4,15 +4,17 @@ use std::collections::BTreeSet;
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
+use indexmap::IndexMap;
 use indicatif::{ProgressBar, ProgressStyle};
-use serde::Serialize;
+use serde_json::Value;
+use serde_json::value::{RawValue, to_raw_value};
 
 use super::arguments::{Change, Dead, Filter};
 use super::output::{Printer, escape_json};
 use crate::{App, DeadLetter, DeadLetters, Result, text};
 
 /// Returns the ids that were asked for and matched nothing.
-pub(super) async fn run<C>(app: &App<C>, command: Dead) -> Result<BTreeSet<String>> {
+pub(super) async fn run<C: Sync>(app: &App<C>, command: Dead) -> Result<BTreeSet<String>> {
     let (mut printer, mut missing) = (Printer::new(), BTreeSet::new());
     match command {
         Dead::List { filter, limit, output } => {
@@ -21,7 +23,7 @@ pub(super) async fn run<C>(app: &App<C>, command: Dead) -> Result<BTreeSet<Strin
             }
             let print = |letter: DeadLetter| {
                 if output.json {
-                    printer.json(&Listed::new(&letter))
+                    printer.json(&with_body(app, &letter))
                 } else {
                     row(&mut printer, &letter)
                 }
@@ -34,9 +36,9 @@ pub(super) async fn run<C>(app: &App<C>, command: Dead) -> Result<BTreeSet<Strin
             letters
                 .for_each(|letter| {
                     if output.json {
-                        printer.json(&Listed::new(&letter))
+                        printer.json(&with_body(app, &letter))
                     } else {
-                        show(&mut printer, &letter)
+                        show(&mut printer, app, &letter)
                     }
                 })
                 .await?;
@@ -92,42 +94,45 @@ fn found(missing: &mut BTreeSet<String>, letter: &DeadLetter) {
     letter.message_id.as_ref().map(|id| missing.remove(id));
 }
 
-/// A letter whose body does not decode also has the body itself.
-#[derive(Serialize)]
-struct Listed<'a> {
-    #[serde(flatten)]
-    letter: &'a DeadLetter,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    body: Option<&'a str>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    body_base64: Option<String>,
+/// The body's own text, if that is JSON. Unlike `letter.payload`, it has every number as it was sent.
+fn exact_payload<C>(app: &App<C>, letter: &DeadLetter) -> Option<Box<RawValue>> {
+    let text = str::from_utf8(&letter.body).ok().filter(|_| app.speaks_json(&letter.bus))?;
+    // A line break in JSON can only be padding, and the output has one object a line.
+    RawValue::from_string(text.trim_start_matches('\u{feff}').replace(['\r', '\n', '\t'], " ")).ok()
 }
 
-impl<'a> Listed<'a> {
-    fn new(letter: &'a DeadLetter) -> Self {
-        let text = letter.payload.is_null().then(|| str::from_utf8(&letter.body));
-        let body_base64 =
-            text.is_some_and(|text| text.is_err()).then(|| BASE64_STANDARD.encode(&letter.body));
-        Self { letter, body: text.and_then(|text| text.ok()), body_base64 }
-    }
+/// The letter's fields. One whose body does not decode also has the body itself.
+fn with_body<C>(app: &App<C>, letter: &DeadLetter) -> IndexMap<String, Box<RawValue>> {
+    let serialized = serde_json::to_string(letter).unwrap_or_default();
+    let mut fields: IndexMap<_, _> = serde_json::from_str(&serialized).unwrap_or_default();
+    let (name, value) = match str::from_utf8(&letter.body) {
+        _ if !letter.payload.is_null() => ("payload", exact_payload(app, letter)),
+        Ok(text) => ("body", to_raw_value(text).ok()),
+        Err(_) => ("body_base64", to_raw_value(&BASE64_STANDARD.encode(&letter.body)).ok()),
+    };
+    fields.extend(value.map(|value| (name.to_owned(), value)));
+    fields
 }
 
 fn row(printer: &mut Printer, letter: &DeadLetter) {
-    let (time, message) = (
-        text::format_time(letter.dead_at),
-        format!("{:.40}", letter.message_id.as_deref().unwrap_or("-")),
-    );
     printer.row([
         &letter.id,
-        &time,
+        &text::format_time(letter.dead_at),
         &letter.consumer,
-        &format!("{:.60}", letter.channel),
-        &message,
-        &format!("{:.120}", letter.reason),
+        &shortened(&letter.channel, 60),
+        &shortened(letter.message_id.as_deref().unwrap_or("-"), 40),
+        &shortened(&letter.reason, 120),
     ]);
 }
 
-fn show(printer: &mut Printer, letter: &DeadLetter) {
+fn shortened(text: &str, characters: usize) -> String {
+    if text.chars().count() <= characters {
+        return text.to_owned();
+    }
+    format!("{text:.*}…", characters - 1)
+}
+
+fn show<C>(printer: &mut Printer, app: &App<C>, letter: &DeadLetter) {
     let DeadLetter { id, bus, consumer, channel, subscription, reason, .. } = letter;
     let (time, failures) = (text::format_time(letter.dead_at), letter.failures.to_string());
     for (name, value) in [
@@ -150,8 +155,13 @@ fn show(printer: &mut Printer, letter: &DeadLetter) {
         .iter()
         .for_each(|(name, value)| printer.row(["header", &format!("{name}: {value}")]));
     printer.flush();
-    match letter.payload.is_null() {
-        true => printer.line(&format!("{}\n", letter.body.escape_ascii())),
-        false => printer.line(&escape_json(&format!("{:#}\n", letter.payload))),
-    }
+    let has_large_integer = |exact: &RawValue| {
+        serde_json::from_str::<Value>(exact.get()).is_ok_and(|rounded| rounded != letter.payload)
+    };
+    let payload = match exact_payload(app, letter) {
+        _ if letter.payload.is_null() => letter.body.escape_ascii().to_string(),
+        Some(exact) if has_large_integer(&exact) => exact.get().to_owned(),
+        _ => format!("{:#}", letter.payload),
+    };
+    printer.line(&escape_json(&format!("{payload}\n")));
 }

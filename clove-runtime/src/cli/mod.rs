@@ -17,6 +17,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
 use crate::app::consumers;
+use crate::codec::Format;
 use crate::context::Application;
 use crate::{App, AppBuilder, BootError, MemoryBus, Result, text};
 
@@ -155,8 +156,11 @@ async fn status<C>(app: &App<C>, output: Output) -> Result<()> {
     ]);
     for row in rows {
         let counts = [row.counts.backlog, row.counts.pending, row.counts.delayed, row.counts.dead];
-        let [backlog, pending, delayed, dead] =
+        let [mut backlog, pending, delayed, dead] =
             counts.map(|count| count.map_or("-".to_owned(), |count| count.to_string()));
+        if row.counts.absent {
+            backlog = "absent".to_owned();
+        }
         printer.row([
             row.consumer,
             row.bus,
@@ -185,9 +189,12 @@ async fn publish<C>(app: &App<C>, message: Publish) -> Result<()> {
         return Err(format!("the bus `{}` {IN_MEMORY}", message.bus).into());
     }
     // JSON goes as it was written, so that no number loses digits.
-    let publish = match publisher.bus().format.codec {
-        None => publisher.publish_raw(&message.channel, text.to_owned()),
-        Some(_) => publisher.publish(&message.channel, &value),
+    let publish = if app.speaks_json(&message.bus) {
+        publisher.publish_raw(&message.channel, text.to_owned())
+    } else if Format::default().view(text.as_bytes()) == value {
+        publisher.publish(&message.channel, &value)
+    } else {
+        return Err("this bus's codec cannot carry an integer over 64 bits".into());
     };
     let publish = message.id.iter().fold(publish, crate::Publish::id);
     let publish = message.key.iter().fold(publish, crate::Publish::key);
@@ -196,6 +203,9 @@ async fn publish<C>(app: &App<C>, message: Publish) -> Result<()> {
         .into_iter()
         .fold(publish, |publish, (name, value)| publish.header(name, value))
         .await?;
+    if !app.consumes(&message.bus, &message.channel) {
+        tracing::warn!("no consumer of this application reads {:?}", message.channel);
+    }
     Printer::new().line(&format!("Published to {:?}", message.channel));
     Ok(())
 }
