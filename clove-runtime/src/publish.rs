@@ -41,7 +41,10 @@ impl Publisher {
     where
         T: Encode + ?Sized,
     {
-        self.prepare(channel.name(), self.bus().format.encode(payload))
+        let format = &self.bus().format;
+        let mut publish = self.prepare(channel.name(), format.encode(payload));
+        publish.message.content_type = T::content_type(format);
+        publish
     }
 
     /// Like [`publish`](Self::publish), for a body that is already encoded.

@@ -11,6 +11,7 @@ use crate::message::no_headers;
 pub struct Outgoing {
     pub(crate) channel: SmolStr,
     pub(crate) body: Bytes,
+    pub(crate) content_type: Option<&'static str>,
     /// Boxed, which keeps a plain message cheap to move.
     extras: Option<Box<Extras>>,
 }
@@ -25,7 +26,7 @@ pub(crate) struct Extras {
 impl Outgoing {
     /// A message with no id, key or headers.
     pub fn new(channel: &str, body: impl Into<Bytes>) -> Self {
-        Self { channel: channel.into(), body: body.into(), extras: None }
+        Self { channel: channel.into(), body: body.into(), content_type: None, extras: None }
     }
 
     /// The channel, which is never a pattern.
@@ -36,6 +37,11 @@ impl Outgoing {
     /// The encoded payload.
     pub fn body(&self) -> &Bytes {
         &self.body
+    }
+
+    /// The body's media type, if Clove encoded it and knows.
+    pub fn content_type(&self) -> Option<&'static str> {
+        self.content_type
     }
 
     /// The producer's id.

@@ -34,7 +34,10 @@ impl<C: Application> AppBuilder<C> {
         let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         let command = arguments.command.unwrap_or(Command::Run(arguments.run));
         install_logging(match command {
-            Command::Run(_) => Targets::new().with_default(LevelFilter::INFO),
+            // RabbitMQ's client logs what Clove handles and reports itself, with no limit on the rate.
+            Command::Run(_) => Targets::new()
+                .with_default(LevelFilter::INFO)
+                .with_target("lapin", LevelFilter::OFF),
             // A broker's client may log an error for what was only a question.
             _ => Targets::new()
                 .with_target(env!("CARGO_CRATE_NAME"), LevelFilter::WARN)

@@ -110,6 +110,9 @@ impl std::ops::Deref for Raw {
 pub trait Encode {
     /// The message's body.
     fn encode(&self, format: &Format) -> Result<Bytes>;
+
+    /// The body's media type, if it is known.
+    fn content_type(format: &Format) -> Option<&'static str>;
 }
 
 #[diagnostic::do_not_recommend]
@@ -119,6 +122,10 @@ impl<T: Serialize + ?Sized> Encode for T {
             None => json::encode(self)?,
             Some((encode, _)) => encode(&serde_json::to_value(self)?)?.into(),
         })
+    }
+
+    fn content_type(format: &Format) -> Option<&'static str> {
+        format.codec.is_none().then_some("application/json")
     }
 }
 

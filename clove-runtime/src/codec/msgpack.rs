@@ -19,6 +19,10 @@ impl<T: Serialize> Encode for MsgPack<T> {
     fn encode(&self, _: &Format) -> Result<Bytes> {
         Ok(rmp_serde::to_vec_named(&self.0)?.into())
     }
+
+    fn content_type(_: &Format) -> Option<&'static str> {
+        Some("application/vnd.msgpack")
+    }
 }
 
 impl<T: DeserializeOwned> Payload for MsgPack<T> {
