@@ -2,7 +2,7 @@
 
 use std::{error, fmt};
 
-use redis::RedisError;
+use redis::{FromRedisValue, RedisError, Value};
 
 use crate::PublishError;
 
@@ -38,6 +38,11 @@ impl Fault {
             || self.code().is_some_and(|code| PASSING.contains(&code))
     }
 
+    /// The command's keys are on different shards.
+    pub(super) fn is_cross_slot(&self) -> bool {
+        self.code() == Some("CROSSSLOT")
+    }
+
     pub(super) fn into_publish_error(self, channel: &str) -> PublishError {
         match self {
             Self::NoAnswer(_) => PublishError::unknown(channel, self),
@@ -45,10 +50,27 @@ impl Fault {
         }
     }
 
-    /// A demoted primary answers, but a new connection may find its successor.
+    /// A demoted primary or a cut-off node answers, but a new connection may find a better one.
     pub(super) fn spoils_connection(&self) -> bool {
-        self.code().is_none_or(|code| matches!(code, "READONLY" | "MASTERDOWN" | "NOAUTH"))
+        self.code()
+            .is_none_or(|code| matches!(code, "READONLY" | "MASTERDOWN" | "CLUSTERDOWN" | "NOAUTH"))
     }
+}
+
+/// Turns a reply that is an error into a fault.
+pub(super) fn check(reply: Value) -> Result<Value, Fault> {
+    match reply {
+        Value::ServerError(error) => Err(RedisError::from(error).into()),
+        reply => Ok(reply),
+    }
+}
+
+pub(super) fn parse<T: FromRedisValue>(reply: Value) -> Result<T, Fault> {
+    T::from_redis_value(reply).map_err(|_| unexpected_reply())
+}
+
+pub(super) fn unexpected_reply() -> Fault {
+    Fault::NoAnswer("Redis sent a reply of an unexpected shape".to_owned())
 }
 
 impl From<RedisError> for Fault {

@@ -1,16 +1,17 @@
 //! Sends concurrent publishes together, so that they share one write and one read.
 
+use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
-use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use redis::{Cmd, Pipeline, Value};
 use tokio::sync::{mpsc, oneshot};
-use tokio::time::Instant;
+use tokio::time::{Instant, sleep, timeout_at};
 
-use super::fault::Fault;
-use super::link::Link;
+use super::fault::{self, Fault};
+use super::link::{Link, retry_pause};
 
 const MAX_BATCH: usize = 256;
 /// Enough to keep Redis busy. With more, the batches are smaller.
@@ -19,7 +20,13 @@ const MAX_IN_FLIGHT: usize = 3;
 struct Request {
     command: Cmd,
     deadline: Instant,
-    reply: oneshot::Sender<Result<(), Fault>>,
+    reply: oneshot::Sender<Result<Value, Fault>>,
+}
+
+impl Request {
+    fn answer(self, result: Result<Value, Fault>) {
+        let _ = self.reply.send(result);
+    }
 }
 
 /// Its task ends when it is dropped.
@@ -36,11 +43,10 @@ impl Gather {
         Self { link, requests }
     }
 
-    /// Waits out a reconnect or a failover, up to the link's timeout.
-    pub(super) async fn send(&self, command: Cmd) -> Result<(), Fault> {
-        let deadline = Instant::now() + self.link.timeout;
+    /// Waits out a reconnect or a failover, up to `deadline`.
+    pub(super) async fn send(&self, command: Cmd, deadline: Instant) -> Result<Value, Fault> {
         if self.link.is_cluster() {
-            return Box::pin(self.link.send_patiently(&command, deadline)).await.map(drop);
+            return Box::pin(self.link.send_patiently(&command, deadline)).await;
         }
         let (reply, replied) = oneshot::channel();
         let _ = self.requests.send(Request { command, deadline, reply });
@@ -51,7 +57,8 @@ impl Gather {
 }
 
 async fn serve(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Request>) {
-    let (mut in_flight, mut batch) = (FuturesUnordered::new(), Vec::new());
+    let mut in_flight = FuturesUnordered::new();
+    let mut batch = Vec::new();
     loop {
         tokio::select! {
             biased;
@@ -64,51 +71,85 @@ async fn serve(link: Arc<Link>, mut queue: mpsc::UnboundedReceiver<Request>) {
     }
 }
 
+/// Answers every request by its own deadline, and sends again those that had no effect.
 async fn send_batch(link: &Link, mut batch: Vec<Request>) {
-    let now = Instant::now();
-    // Those that ran out of time in the queue, or whose callers have gone, are certainly not sent.
-    for late in batch.extract_if(.., |it| it.reply.is_closed() || it.deadline <= now) {
-        let _ = late.reply.send(Err(Fault::Unreachable(format!(
-            "{} did not answer earlier publishes",
-            link.target.describe()
-        ))));
+    batch.sort_by_key(|request| request.deadline);
+    let mut batch = VecDeque::from(batch);
+    let mut setback = None;
+    for failures in 0.. {
+        let Some(deadline) = batch.back().map(|last| last.deadline) else { return };
+        let unsent = || setback.clone().unwrap_or_else(|| link.too_late());
+        let connecting = async {
+            if failures > 0 {
+                sleep(retry_pause(failures)).await;
+            }
+            link.connect(deadline).await
+        };
+        if let Err(fault) = answer_late_during(connecting, &mut batch, unsent).await {
+            answer_late(&mut batch, unsent);
+            setback = Some(fault);
+            continue;
+        }
+        answer_late(&mut batch, unsent);
+        // A caller that has given up would not expect its message to appear later.
+        batch.retain(|request| !request.reply.is_closed());
+        setback = send_once(link, &mut batch).await;
     }
-    if batch.is_empty() {
-        return;
-    }
-    let mut pipeline = Pipeline::with_capacity(batch.len());
-    for request in &mut batch {
+}
+
+/// Leaves in `batch` the requests to send again, and returns the reason for one of them.
+async fn send_once(link: &Link, batch: &mut VecDeque<Request>) -> Option<Fault> {
+    let deadline = batch.back()?.deadline;
+    let sent = batch.len();
+    let mut pipeline = Pipeline::with_capacity(sent + 1);
+    for request in batch.iter_mut() {
         pipeline.add_command(std::mem::take(&mut request.command));
     }
-    let mut replies = link.send_all(&pipeline, batch[0].deadline).await.map(Vec::into_iter);
-    let mut again = Vec::new();
-    for (Request { deadline, reply, .. }, command) in batch.into_iter().zip(pipeline.cmd_iter()) {
+    let sending = link.publish_all(&mut pipeline, deadline);
+    let replies = answer_late_during(sending, batch, || link.silence()).await;
+
+    let answered = sent - batch.len();
+    let mut replies = replies.map(|replies| replies.into_iter().skip(answered));
+    let mut setback = None;
+    for (request, command) in
+        std::mem::take(batch).into_iter().zip(pipeline.cmd_iter().skip(answered))
+    {
         let result = match replies.as_mut().map(Iterator::next) {
-            Ok(Some(Value::ServerError(error))) => Err(redis::RedisError::from(error).into()),
-            Ok(Some(_)) => Ok(()),
+            Ok(Some(reply)) => fault::check(reply),
             Ok(None) => Err(Fault::NoAnswer("Redis sent too few replies".to_owned())),
             Err(fault) => Err(fault.clone()),
         };
         match result {
-            Err(fault) if fault.will_pass() && Instant::now() < deadline => {
-                again.push(Box::pin(send_again(link, command, deadline, reply)));
+            Err(fault) if fault.will_pass() => {
+                batch.push_back(Request { command: command.clone(), ..request });
+                setback = Some(fault);
             }
-            result => drop(reply.send(result)),
+            result => request.answer(result),
         }
     }
-    join_all(again).await;
+    setback
 }
 
-async fn send_again(
-    link: &Link,
-    command: &Cmd,
-    deadline: Instant,
-    mut reply: oneshot::Sender<Result<(), Fault>>,
-) {
-    // A caller that has given up would not expect its message to appear later.
-    let result = tokio::select! {
-        result = link.send_patiently(command, deadline) => result.map(drop),
-        () = reply.closed() => return,
-    };
-    let _ = reply.send(result);
+async fn answer_late_during<T>(
+    work: impl Future<Output = T>,
+    batch: &mut VecDeque<Request>,
+    fault: impl Fn() -> Fault,
+) -> T {
+    let mut work = pin!(work);
+    while let Some(first) = batch.front() {
+        match timeout_at(first.deadline, &mut work).await {
+            Ok(output) => return output,
+            Err(_) => answer_late(batch, &fault),
+        }
+    }
+    work.await
+}
+
+/// Fails the requests whose deadline has passed. `batch` is in the order of their deadlines.
+fn answer_late(batch: &mut VecDeque<Request>, fault: impl Fn() -> Fault) {
+    let now = Instant::now();
+    let late = batch.partition_point(|request| request.deadline <= now);
+    for request in batch.drain(..late) {
+        request.answer(Err(fault()));
+    }
 }

@@ -1,18 +1,19 @@
 //! The connection that a bus's commands share. It has deadlines, and replaces itself when it fails.
 
-use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
-use redis::{Cmd, FromRedisValue, Pipeline, RedisResult, Value, cmd};
+use redis::{Cmd, FromRedisValue, Pipeline, Value, cmd};
 use tokio::time::{Instant, sleep, timeout_at};
 
-use super::fault::Fault;
-use super::server::{Client, Connection, Target};
-use crate::Result;
-use crate::adapter::{Backoff, Redial, within};
+use super::credentials::Credentials;
+use super::failover::FailoverGuard;
+use super::fault::{self, Fault};
+use super::server::{Client, Connection, Deployment, Purpose, Target};
+use crate::adapter::{Backoff, Redial, Subscription, within};
+use crate::{Error, Result};
 
 pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
 
@@ -22,12 +23,12 @@ pub(super) struct Script {
     hash: LazyLock<String>,
 }
 
+/// A script made of these files, one after the other.
 macro_rules! script {
-    ($file:literal) => {
-        $crate::redis::link::Script::new(include_str!($file), || {
-            redis::Script::new(include_str!($file)).get_hash().into()
-        })
-    };
+    ($($file:literal),+) => {{
+        const SOURCE: &str = concat!($(include_str!($file)),+);
+        $crate::redis::link::Script::new(SOURCE, || redis::Script::new(SOURCE).get_hash().into())
+    }};
 }
 pub(super) use script;
 
@@ -35,38 +36,61 @@ impl Script {
     pub(super) const fn new(source: &'static str, hash: fn() -> String) -> Self {
         Self { source, hash: LazyLock::new(hash) }
     }
+
+    /// A command that runs it whether or not the server has it. `keys` keys must follow.
+    pub(super) fn command(&self, keys: usize) -> Cmd {
+        let mut command = cmd("EVAL");
+        command.arg(self.source).arg(keys);
+        command
+    }
 }
 
 pub(super) struct Link {
     pub(super) target: Target,
     pub(super) timeout: Duration,
     shared: Redial<Connection>,
+    /// `None` for Pub/Sub, which stores nothing.
+    guard: Option<FailoverGuard>,
+    /// What looks like one server has refused keys of different slots, so it is a sharding proxy.
+    is_proxy: AtomicBool,
 }
 
 impl Link {
-    /// Fails if the server cannot be reached or used. `by_key` routes a cluster's commands by key.
+    /// Fails if the server cannot be reached or used.
     pub(super) fn open(
         client: Client,
-        limit: Duration,
-        by_key: bool,
+        credentials: Option<Credentials>,
+        purpose: Purpose,
+        timeout: Duration,
     ) -> BoxFuture<'static, Result<Self>> {
         // Boxed, so that the client is compiled here and not in each application.
-        Box::pin(Self::connect(client, limit, by_key))
+        Box::pin(async move {
+            let place = client.describe();
+            let found = within(timeout, Target::find(client, credentials, purpose, timeout)).await;
+            let link = Self {
+                target: found.map_err(|error| format!("cannot use {place}: {error}"))?,
+                timeout,
+                shared: Redial::default(),
+                guard: (purpose == Purpose::Streams).then(FailoverGuard::default),
+                is_proxy: false.into(),
+            };
+            link.connect(link.deadline()).await?;
+            Ok(link)
+        })
     }
 
-    async fn connect(Client(mut target): Client, limit: Duration, by_key: bool) -> Result<Self> {
-        let place = target.describe();
-        let surveyed = within(limit, target.survey(limit)).await;
-        if surveyed.map_err(|error| format!("cannot use {place}: {error}"))? && by_key {
-            target = target.into_cluster()?;
-        }
-        let link = Self { target, timeout: limit, shared: Redial::default() };
-        link.shared(Instant::now() + limit).await?;
-        Ok(link)
+    /// For a command that begins now.
+    pub(super) fn deadline(&self) -> Instant {
+        Instant::now() + self.timeout
     }
 
     pub(super) fn is_cluster(&self) -> bool {
-        matches!(self.target, Target::Cluster(_))
+        matches!(self.target.deployment, Deployment::Cluster(_) | Deployment::ClusterClient(_))
+    }
+
+    /// Whether a script is known to reach the keys of only one slot.
+    pub(super) fn is_sharded(&self) -> bool {
+        self.is_cluster() || self.is_proxy.load(Ordering::Relaxed)
     }
 
     /// A connection of the caller's own, for commands that block for up to `block`.
@@ -78,10 +102,11 @@ impl Link {
     }
 
     pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {
-        let reply = self.send(command, Instant::now() + self.timeout).await?;
-        let unexpected =
-            |_| Fault::NoAnswer("Redis sent a reply of an unexpected shape".to_owned());
-        T::from_redis_value(reply).map_err(unexpected)
+        let reply = self.send(command, self.deadline()).await;
+        if reply.as_ref().is_err_and(Fault::is_cross_slot) {
+            self.is_proxy.store(true, Ordering::Relaxed);
+        }
+        fault::parse(reply?)
     }
 
     /// `arguments` adds the keys, of which there are `keys`, and then the script's arguments.
@@ -93,27 +118,37 @@ impl Link {
     ) -> Result<T, Fault> {
         match self.query(arguments(cmd("EVALSHA").arg(&*script.hash).arg(keys))).await {
             Err(fault) if fault.code() == Some("NOSCRIPT") => {
-                self.query(arguments(cmd("EVAL").arg(script.source).arg(keys))).await
+                self.query(arguments(&mut script.command(keys))).await
             }
             result => result,
         }
     }
 
     pub(super) async fn send(&self, command: &Cmd, deadline: Instant) -> Result<Value, Fault> {
-        self.exchange(deadline, |mut connection| async move { connection.send(command).await })
-            .await
+        self.exchange(deadline, |connection| async move { connection.send(command).await }).await
     }
 
-    /// One reply for each command. Not for a cluster, whose client would resend all of them when one
-    /// is redirected.
-    pub(super) async fn send_all(
+    /// One reply for each command, which may be an error. Not for a cluster.
+    pub(super) async fn publish_all(
         &self,
-        pipeline: &Pipeline,
+        pipeline: &mut Pipeline,
         deadline: Instant,
     ) -> Result<Vec<Value>, Fault> {
-        let send = |connection| async move {
-            let Connection::Single(mut connection) = connection else { return Ok(Vec::new()) };
-            connection.send_packed_commands(pipeline, 0, pipeline.len()).await
+        let guarded = self.guard.as_ref().zip(self.target.sentinels());
+        let wait = &guarded.map(|(guard, sentinels)| guard.add_wait(sentinels, pipeline));
+        let pipeline = &*pipeline;
+        let send = |connection: Arc<Connection>| async move {
+            let Connection::Single(node) = &*connection else { return Ok(Vec::new()) };
+            let mut replies = node.send_all(pipeline).await?;
+            if let Some(((guard, sentinels), wait)) = guarded.zip(wait.as_ref()) {
+                guard.confirm(sentinels, &node.address, wait, replies.pop()).await?;
+            }
+            // So that those which are sent again go to a demoted primary's successor.
+            let mut errors = replies.iter().filter(|it| matches!(it, Value::ServerError(_)));
+            if errors.any(|it| fault::check(it.clone()).is_err_and(|it| it.spoils_connection())) {
+                self.forget(&connection);
+            }
+            Ok(replies)
         };
         self.exchange(deadline, send).await
     }
@@ -129,7 +164,7 @@ impl Link {
             match self.send(command, deadline).await {
                 Err(fault) if fault.will_pass() => {
                     failures += 1;
-                    let pause = Backoff::RECONNECT.delay(failures).min(Duration::from_millis(250));
+                    let pause = retry_pause(failures);
                     if Instant::now() + pause >= deadline {
                         return Err(fault);
                     }
@@ -140,41 +175,28 @@ impl Link {
         }
     }
 
+    /// The shared connection, opened if there is none.
+    pub(super) async fn connect(&self, deadline: Instant) -> Result<Arc<Connection>, Fault> {
+        if let Some(sentinels) = self.target.sentinels() {
+            self.shared.forget_if(|it| it.address().is_some_and(|at| sentinels.has_replaced(at)));
+        }
+        if let Some(connection) = self.shared.current() {
+            return Ok(connection);
+        }
+        let dial = || async { Ok(self.dedicated(Duration::ZERO).await?) };
+        match timeout_at(deadline, Box::pin(self.shared.get(dial))).await {
+            Ok(connected) => connected.map_err(|error| Fault::Unreachable(error.to_string())),
+            Err(_) => Err(self.too_late()),
+        }
+    }
+
     /// Makes the next command connect afresh.
     pub(super) fn disconnect(&self) {
         self.shared.forget_if(|_| true);
     }
 
-    async fn exchange<T, F>(
-        &self,
-        deadline: Instant,
-        send: impl Fn(Connection) -> F,
-    ) -> Result<T, Fault>
-    where
-        F: Future<Output = RedisResult<T>>,
-    {
-        loop {
-            let connection = self.shared(deadline).await?;
-            let mut reply = pin!(send(Connection::clone(&connection)));
-            let reply = match reply.as_mut().now_or_never() {
-                // It had closed while idle, so nothing was sent.
-                Some(Err(error)) if error.is_connection_dropped() && Instant::now() < deadline => {
-                    self.forget(&connection);
-                    continue;
-                }
-                Some(reply) => reply.map_err(Fault::from),
-                None => timeout_at(deadline, reply)
-                    .await
-                    .map_or_else(|_| Err(self.silence()), |it| Ok(it?)),
-            };
-            if reply.as_ref().is_err_and(Fault::spoils_connection) {
-                self.forget(&connection);
-            }
-            return reply;
-        }
-    }
-
-    fn silence(&self) -> Fault {
+    /// For a command that was sent and ran out of time.
+    pub(super) fn silence(&self) -> Fault {
         Fault::NoAnswer(format!(
             "{} did not answer within {:?}",
             self.target.describe(),
@@ -182,18 +204,57 @@ impl Link {
         ))
     }
 
+    /// For a command that ran out of time before it was sent.
+    pub(super) fn too_late(&self) -> Fault {
+        Fault::Unreachable(self.silence().to_string())
+    }
+
+    async fn exchange<T, F>(
+        &self,
+        deadline: Instant,
+        send: impl Fn(Arc<Connection>) -> F,
+    ) -> Result<T, Fault>
+    where
+        F: Future<Output = Result<T, Fault>>,
+    {
+        let mut is_first_try = true;
+        loop {
+            let connection = self.connect(deadline).await?;
+            let sent_at = Instant::now();
+            let Ok(reply) = timeout_at(deadline, send(Arc::clone(&connection))).await else {
+                // A caller that came with little time left says nothing about the connection.
+                if sent_at.elapsed() >= self.timeout / 2 {
+                    self.forget(&connection);
+                }
+                return Err(self.silence());
+            };
+            if reply.as_ref().is_err_and(|fault| connection.is_spoiled_by(fault)) {
+                self.forget(&connection);
+            }
+            match reply {
+                // It had closed while idle, so nothing was sent.
+                Err(Fault::Unreachable(_)) if is_first_try => is_first_try = false,
+                reply => return reply,
+            }
+        }
+    }
+
     fn forget(&self, failed: &Arc<Connection>) {
         self.shared.forget_if(|current| std::ptr::eq(current, &**failed));
     }
+}
 
-    async fn shared(&self, deadline: Instant) -> Result<Arc<Connection>, Fault> {
-        if let Some(connection) = self.shared.current() {
-            return Ok(connection);
-        }
-        let dial = || async { Ok(self.dedicated(Duration::ZERO).await?) };
-        match timeout_at(deadline, Box::pin(self.shared.get(dial))).await {
-            Ok(connected) => connected.map_err(|error| Fault::Unreachable(error.to_string())),
-            Err(_) => Err(Fault::Unreachable(self.silence().to_string())),
-        }
-    }
+/// How long a publish waits before it is sent again.
+pub(super) fn retry_pause(failures: u32) -> Duration {
+    Backoff::RECONNECT.delay(failures).min(Duration::from_millis(250))
+}
+
+/// For a boot at which the shared connection opened and a subscription's did not. A server at its limit
+/// closes the connection so soon that its reason is often lost.
+pub(super) fn no_connection_for(subscription: &Subscription, cause: &Error) -> Error {
+    let most = subscription.siblings.len().max(1) + 1;
+    format!(
+        "{cause}. The bus needs one connection and one for each subscription, up to {most} for each          replica: check that the server's `maxclients` leaves room for them"
+    )
+    .into()
 }

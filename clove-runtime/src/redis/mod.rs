@@ -8,11 +8,16 @@
 //! | Sentinel | `redis+sentinel://[user:password@]host:port[,host:port..]/service[/db][?sentinel_username=..&sentinel_password=..]` |
 //! | TLS | `rediss://` or `rediss+sentinel://` |
 
+mod cluster;
+mod credentials;
+mod failover;
 mod fault;
 mod gather;
 mod headers;
 mod link;
+mod node;
 mod pubsub;
+mod sentinel;
 mod server;
 mod streams;
 mod url;

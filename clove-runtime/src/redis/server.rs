@@ -1,187 +1,262 @@
 //! Finds the server, whatever the deployment, and opens connections to it.
 
-use std::collections::{BTreeSet, HashMap};
+use std::collections::HashMap;
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::BoxFuture;
-use redis::aio::{ConnectionLike, MultiplexedConnection};
+use futures_util::future::{BoxFuture, select_ok};
+use redis::aio::{ConnectionLike, PubSub};
 use redis::cluster::{ClusterClient, ClusterConfig};
 use redis::cluster_async::ClusterConnection;
 use redis::sentinel::SentinelClient;
-use redis::{
-    AsyncConnectionConfig, Cmd, ConnectionAddr, ErrorKind, RedisResult, TlsCertificates, Value, cmd,
-};
-use tokio::sync::Mutex;
+use redis::{Cmd, ConnectionAddr, ConnectionInfo, Value, cmd};
+use tokio_rustls::TlsConnector;
 
-use super::url;
+use super::cluster::{self, Router};
+use super::credentials::Credentials;
+use super::fault::{self, Fault};
+use super::node::{Dialer, Node};
+use super::sentinel::{Sentinels, Service};
 use crate::Result;
 
-pub(super) const ONE_NODE_AT_A_TIME: &str = "Pub/Sub uses one node of a cluster at a time: give it a URL, or a `redis::Client` for any node";
+const ONE_NODE_AT_A_TIME: &str = "Pub/Sub uses one node of a cluster at a time: give it a URL, or a `redis::Client` for any node";
 
 /// The application's own `redis::Client`, `SentinelClient` or `ClusterClient`. Made with `into()`.
 ///
 /// Clove opens its own connections with it, and sets its own deadlines on them. Turn on `nodelay` in
 /// its TCP settings: without it, pipelined commands wait for each other.
-pub struct Client(pub(super) Target);
+pub struct Client {
+    pub(super) given: Given,
+    pub(super) tls: Option<TlsConnector>,
+}
+
+/// What the application says about its Redis.
+pub(super) enum Given {
+    /// One server, or some nodes of a cluster. Never empty.
+    Servers(Vec<ConnectionInfo>),
+    Service(Box<Service>),
+    SentinelClient(Box<SentinelClient>),
+    ClusterClient(Box<ClusterClient>),
+}
 
 impl From<redis::Client> for Client {
     fn from(client: redis::Client) -> Self {
-        Self(Target::Nodes { nodes: vec![client], certificates: None })
+        Self { given: Given::Servers(vec![client.get_connection_info().clone()]), tls: None }
     }
 }
 
 impl From<SentinelClient> for Client {
     fn from(client: SentinelClient) -> Self {
-        Self(Target::Sentinel(Box::new(Mutex::new(client))))
+        Self { given: Given::SentinelClient(Box::new(client)), tls: None }
     }
 }
 
 impl From<ClusterClient> for Client {
     fn from(client: ClusterClient) -> Self {
-        Self(Target::Cluster(Box::new(client)))
+        Self { given: Given::ClusterClient(Box::new(client)), tls: None }
     }
 }
 
-pub(super) enum Target {
-    /// One server, or some nodes of a cluster. Never empty.
-    Nodes {
-        nodes: Vec<redis::Client>,
-        certificates: Option<TlsCertificates>,
-    },
-    Sentinel(Box<Mutex<SentinelClient>>),
-    Cluster(Box<ClusterClient>),
+impl Client {
+    /// Where it is, without credentials.
+    pub(super) fn describe(&self) -> String {
+        match &self.given {
+            Given::Servers(servers) => {
+                let addresses = servers.iter().take(3).map(|server| server.addr().to_string());
+                format!("Redis at {}", addresses.collect::<Vec<_>>().join(", "))
+            }
+            Given::Service(_) | Given::SentinelClient(_) => "Redis behind Sentinel".to_owned(),
+            Given::ClusterClient(_) => "the Redis cluster".to_owned(),
+        }
+    }
+}
+
+/// Which bus the connections are for.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    Streams,
+    PubSub,
+}
+
+/// A Redis that has been found.
+pub(super) struct Target {
+    pub(super) deployment: Deployment,
+    pub(super) dialer: Dialer,
+    place: String,
+}
+
+pub(super) enum Deployment {
+    /// One server, or for Pub/Sub a cluster's nodes, of which any will do.
+    AnyOf(Vec<ConnectionInfo>),
+    Cluster(Vec<ConnectionInfo>),
+    Sentinel(Sentinels),
+    ClusterClient(Box<ClusterClient>),
 }
 
 #[derive(Clone)]
 pub(super) enum Connection {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
+    Single(Arc<Node>),
+    Cluster(Arc<Router>),
+    ClusterClient(ClusterConnection),
 }
 
 impl Connection {
-    pub(super) async fn send(&mut self, command: &Cmd) -> RedisResult<Value> {
-        let reply = match self {
-            Self::Single(connection) => connection.send_packed_command(command).await?,
-            Self::Cluster(connection) => Box::pin(connection.req_packed_command(command)).await?,
-        };
-        match reply {
-            Value::ServerError(error) => Err(error.into()),
-            reply => Ok(reply),
+    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, Fault> {
+        match self {
+            Self::Single(node) => node.send(command).await,
+            Self::Cluster(router) => Box::pin(router.send(command)).await,
+            Self::ClusterClient(connection) => {
+                fault::check(connection.clone().req_packed_command(command).await?)
+            }
         }
+    }
+
+    pub(super) fn is_spoiled_by(&self, fault: &Fault) -> bool {
+        // A router replaces a node's failed connection itself, and keeps the others.
+        let is_repaired = matches!(self, Self::Cluster(_)) && fault.code().is_none();
+        fault.spoils_connection() && !is_repaired
+    }
+
+    /// `None` on a cluster.
+    pub(super) fn address(&self) -> Option<&ConnectionAddr> {
+        if let Self::Single(node) = self { Some(&node.address) } else { None }
     }
 }
 
 impl Target {
-    /// Where it is, without credentials.
-    pub(super) fn describe(&self) -> String {
-        match self {
-            Self::Nodes { nodes, .. } => {
-                let addresses =
-                    nodes.iter().take(3).map(|node| node.get_connection_info().addr().to_string());
-                format!("Redis at {}", addresses.collect::<Vec<_>>().join(", "))
+    pub(super) async fn find(
+        client: Client,
+        credentials: Option<Credentials>,
+        purpose: Purpose,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let place = client.describe();
+        let dialer = Dialer { tls: client.tls, credentials };
+        let deployment = match client.given {
+            Given::Servers(servers) => survey(servers, &dialer, purpose).await?,
+            Given::Service(service) => {
+                let sentinels = Sentinels::watch(*service, None, &dialer, timeout).await?;
+                hello(&dialer.open(&sentinels.primary().await?).await?).await?;
+                Deployment::Sentinel(sentinels)
             }
-            Self::Sentinel(_) => "Redis behind Sentinel".to_owned(),
-            Self::Cluster(_) => "the Redis cluster".to_owned(),
-        }
+            _ if dialer.credentials.is_some() => {
+                return Err("`credentials(..)` has no effect on a `SentinelClient` or a \
+                            `ClusterClient`: use `connect(url)`"
+                    .into());
+            }
+            Given::SentinelClient(mut client) => {
+                let service = Service::of(&mut client).await?;
+                hello(&dialer.open(&service.primary).await?).await?;
+                Deployment::Sentinel(
+                    Sentinels::watch(service, Some(client), &dialer, timeout).await?,
+                )
+            }
+            Given::ClusterClient(_) if purpose == Purpose::PubSub => {
+                return Err(ONE_NODE_AT_A_TIME.into());
+            }
+            Given::ClusterClient(client) => Deployment::ClusterClient(client),
+        };
+        Ok(Self { deployment, dialer, place })
+    }
+
+    /// Where it is, without credentials.
+    pub(super) fn describe(&self) -> &str {
+        &self.place
+    }
+
+    pub(super) fn sentinels(&self) -> Option<&Sentinels> {
+        if let Deployment::Sentinel(sentinels) = &self.deployment { Some(sentinels) } else { None }
     }
 
     /// `patience` must outlast any command. Callers set the real deadlines.
-    pub(super) fn connect(&self, patience: Duration) -> BoxFuture<'_, RedisResult<Connection>> {
+    pub(super) fn connect(&self, patience: Duration) -> BoxFuture<'_, Result<Connection>> {
         // Unboxed, the client's futures nest deeper than an application's default recursion limit.
-        Box::pin(self.open_connection(patience))
+        Box::pin(async move {
+            Ok(match &self.deployment {
+                Deployment::AnyOf(servers) => {
+                    Connection::Single(Arc::new(self.dialer.open_any(servers).await?))
+                }
+                Deployment::Cluster(seeds) => {
+                    Connection::Cluster(Arc::new(Router::new(self.dialer.clone(), seeds.clone())))
+                }
+                Deployment::Sentinel(sentinels) => Connection::Single(Arc::new(
+                    self.dialer.open(&sentinels.primary().await?).await?,
+                )),
+                Deployment::ClusterClient(client) => {
+                    let config = ClusterConfig::new().set_response_timeout(patience);
+                    Connection::ClusterClient(
+                        client.get_async_connection_with_config(config).await?,
+                    )
+                }
+            })
+        })
     }
 
-    async fn open_connection(&self, patience: Duration) -> RedisResult<Connection> {
-        if let Self::Cluster(client) = self {
-            let config = ClusterConfig::new().set_response_timeout(patience);
-            return client.get_async_connection_with_config(config).await.map(Connection::Cluster);
-        }
-        let config =
-            &AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
-        let open = |node: redis::Client| async move {
-            node.get_multiplexed_async_connection_with_config(config).await
-        };
-        self.on_any_node(open).await.map(Connection::Single)
-    }
-
-    /// Opens something on the primary, or on whichever node answers first.
-    pub(super) async fn on_any_node<T, F>(
-        &self,
-        open: impl Fn(redis::Client) -> F,
-    ) -> RedisResult<T>
-    where
-        F: Future<Output = RedisResult<T>>,
-    {
-        match self {
-            Self::Nodes { nodes, .. } => {
+    /// Also returns the server's address, if Sentinel may replace it.
+    pub(super) async fn connect_pubsub(&self) -> Result<(PubSub, Option<ConnectionAddr>)> {
+        match &self.deployment {
+            Deployment::AnyOf(servers) | Deployment::Cluster(servers) => {
                 let attempts: Vec<_> =
-                    nodes.iter().map(|node| Box::pin(open(node.clone()))).collect();
-                Ok(futures_util::future::select_ok(attempts).await?.0)
+                    servers.iter().map(|it| self.dialer.open_pubsub(it)).collect();
+                Ok((select_ok(attempts).await?.0, None))
             }
-            Self::Sentinel(client) => {
-                let primary = client.lock().await.async_get_client().await?;
-                open(primary).await
+            Deployment::Sentinel(sentinels) => {
+                let primary = sentinels.primary().await?;
+                Ok((self.dialer.open_pubsub(&primary).await?, Some(primary.addr().clone())))
             }
-            Self::Cluster(_) => Err((ErrorKind::InvalidClientConfig, ONE_NODE_AT_A_TIME).into()),
+            Deployment::ClusterClient(_) => Err(ONE_NODE_AT_A_TIME.into()),
         }
     }
 
-    /// Checks the server's version. If it is a cluster's node, learns the others, so that losing that
-    /// one node later does not lose the cluster. Returns whether it is.
-    pub(super) async fn survey(&mut self, patience: Duration) -> Result<bool> {
-        let mut connection = self.connect(patience).await?;
-        let Connection::Single(single) = &mut connection else { return Ok(true) };
-        // `HELLO` is open to every user, unlike `INFO`. Its bare form arrived in 6.2.
-        let hello = match cmd("HELLO").query_async::<HashMap<String, Value>>(single).await {
-            Ok(hello) => hello,
-            Err(error) if error.code() == Some("ERR") => {
-                return refuse_if_old(single).await.map(|()| false);
-            }
-            Err(error) => return Err(error.into()),
+    /// Fails once Sentinel names another primary than this one. Otherwise it never returns.
+    pub(super) async fn watch_primary(&self, address: Option<&ConnectionAddr>) -> Result<()> {
+        let Some((sentinels, address)) = self.sentinels().zip(address) else {
+            return std::future::pending().await;
         };
-        let is_cluster = hello.get("mode") == Some(&Value::BulkString(b"cluster".into()));
-        match self {
-            Self::Nodes { nodes, .. } if is_cluster => {
-                let others = cluster_nodes(single, &nodes[0]).await?;
-                nodes.extend(others);
-            }
-            Self::Nodes { .. }
-                if hello.get("mode") == Some(&Value::BulkString(b"sentinel".into())) =>
-            {
-                return Err(
-                    "this is a Sentinel: write `redis+sentinel://host:port/<service>`".into()
-                );
-            }
-            Self::Nodes { nodes, .. } if nodes.len() > 1 => {
-                return Err(
-                    "the URL lists several servers, but they are not a cluster: name one".into()
-                );
-            }
-            _ => {}
-        }
-        Ok(is_cluster)
+        sentinels.replaced(address).await;
+        Err(format!("Sentinel has replaced Redis at {address}").into())
     }
+}
 
-    /// For a surveyed cluster: a client that routes each command by its key.
-    pub(super) fn into_cluster(self) -> RedisResult<Self> {
-        let Self::Nodes { nodes, certificates } = self else { return Ok(self) };
-        let mut builder =
-            ClusterClient::builder(nodes.iter().map(|node| node.get_connection_info().clone()))
-                .tcp_settings(url::tcp_settings())
-                // Enough to follow redirects. Longer troubles are for the caller's backoff.
-                .retries(4)
-                .min_retry_wait(10)
-                .max_retry_wait(100);
-        if let Some(certificates) = certificates {
-            builder = builder.certs(certificates);
+/// Finds out whether `servers` are a cluster's nodes, and if so learns the others.
+async fn survey(
+    mut servers: Vec<ConnectionInfo>,
+    dialer: &Dialer,
+    purpose: Purpose,
+) -> Result<Deployment> {
+    let node = dialer.open_any(&servers).await?;
+    match hello(&node).await?.as_deref() {
+        Some("cluster") => {
+            let others = cluster::other_nodes(&node, &servers[0]).await?;
+            servers.extend(others);
+            Ok(match purpose {
+                Purpose::Streams => Deployment::Cluster(servers),
+                Purpose::PubSub => Deployment::AnyOf(servers),
+            })
         }
-        Ok(builder.build().map(Client::from)?.0)
+        Some("sentinel") => {
+            Err("this is a Sentinel: write `redis+sentinel://host:port/<service>`".into())
+        }
+        Some(_) if servers.len() > 1 => {
+            Err("the URL lists several servers, but they are not a cluster: name one".into())
+        }
+        _ => Ok(Deployment::AnyOf(servers)),
+    }
+}
+
+/// Checks the server's version, and returns its mode if it tells.
+async fn hello(node: &Node) -> Result<Option<String>> {
+    // `HELLO` is open to every user, unlike `INFO`. Its bare form arrived in 6.2.
+    match node.query::<HashMap<String, Value>>(&cmd("HELLO")).await {
+        Ok(mut hello) => Ok(hello.remove("mode").and_then(|mode| fault::parse(mode).ok())),
+        Err(fault) if fault.code() == Some("ERR") => refuse_if_old(node).await.map(|()| None),
+        Err(fault) => Err(fault.into()),
     }
 }
 
 /// A server without `HELLO` is old, or it is behind a proxy that knows few commands.
-async fn refuse_if_old(connection: &mut MultiplexedConnection) -> Result<()> {
-    let info = cmd("INFO").arg("server").query_async::<redis::InfoDict>(connection).await;
+async fn refuse_if_old(node: &Node) -> Result<()> {
+    let info = node.query::<redis::InfoDict>(cmd("INFO").arg("server")).await;
     let Some(version) = info.ok().and_then(|info| info.get::<String>("redis_version")) else {
         return Ok(());
     };
@@ -192,29 +267,4 @@ async fn refuse_if_old(connection: &mut MultiplexedConnection) -> Result<()> {
         .into());
     }
     Ok(())
-}
-
-async fn cluster_nodes(
-    connection: &mut MultiplexedConnection,
-    seed: &redis::Client,
-) -> Result<Vec<redis::Client>> {
-    let ranges: Vec<Vec<Value>> = cmd("CLUSTER").arg("SLOTS").query_async(connection).await?;
-    let address = |node: &Value| match node.as_sequence()? {
-        [Value::BulkString(host), Value::Int(port), ..] if !host.is_empty() => {
-            Some((String::from_utf8(host.clone()).ok()?, u16::try_from(*port).ok()?))
-        }
-        _ => None,
-    };
-    let addresses: BTreeSet<_> = ranges.iter().flatten().filter_map(address).collect();
-    let seed = seed.get_connection_info();
-    let like_seed = |(new_host, new_port)| {
-        let mut address = seed.addr().clone();
-        if let ConnectionAddr::Tcp(host, port) | ConnectionAddr::TcpTls { host, port, .. } =
-            &mut address
-        {
-            (*host, *port) = (new_host, new_port);
-        }
-        (address != *seed.addr()).then(|| redis::Client::open(seed.clone().set_addr(address)))
-    };
-    Ok(addresses.into_iter().filter_map(like_seed).collect::<RedisResult<_>>()?)
 }

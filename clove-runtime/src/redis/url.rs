@@ -1,53 +1,43 @@
 //! Turns a URL into a client. The `redis` crate parses each address; this adds lists and Sentinel.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use redis::io::tcp::TcpSettings;
 use redis::io::tcp::socket2::TcpKeepalive;
-use redis::sentinel::{SentinelClientBuilder, SentinelServerType};
-use redis::{
-    ClientTlsConfig, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, TlsCertificates, TlsMode,
-};
+use redis::{ConnectionInfo, IntoConnectionInfo};
+use tokio_rustls::TlsConnector;
 
-use super::server::{Client, Target};
+use super::sentinel::Service;
+use super::server::{Client, Given};
 use crate::{Result, Tls};
-
-fn certificates(tls: Tls) -> TlsCertificates {
-    let client = |(certificate, key): (&[u8], &[u8])| ClientTlsConfig {
-        client_cert: certificate.into(),
-        client_key: key.into(),
-    };
-    TlsCertificates { root_cert: tls.root().map(Vec::from), client_tls: tls.client().map(client) }
-}
 
 /// Without `nodelay`, pipelined commands wait for each other's TCP acks. Keepalive stops a firewall
 /// from forgetting an idle publisher.
-pub(super) fn tcp_settings() -> TcpSettings {
+fn tcp_settings() -> TcpSettings {
     TcpSettings::default()
         .set_nodelay(true)
         .set_keepalive(TcpKeepalive::new().with_time(Duration::from_secs(30)))
 }
 
-pub(super) fn open(url: &str, tls: Option<&Tls>) -> Result<Client> {
+pub(super) fn open(url: &str, tls: Option<Tls>) -> Result<Client> {
     let url = Url::split(url.trim())?;
-    let certificates =
-        Tls::for_url(tls.cloned(), matches!(url.scheme, "rediss" | "valkeys"), "rediss")?
-            .map(certificates);
-    if url.is_sentinel {
-        return sentinel(&url, certificates);
-    }
-    let open = |host| {
-        let info = url.address(url.credentials, host, url.rest)?.set_tcp_settings(tcp_settings());
-        Ok(match certificates.clone() {
-            Some(certificates) => redis::Client::build_with_tls(info, certificates)?,
-            None => redis::Client::open(info)?,
-        })
+    let tls = if matches!(url.scheme, "rediss" | "valkeys") {
+        Some(TlsConnector::from(Arc::new(tls.unwrap_or_default().client_config()?)))
+    } else {
+        Tls::for_url(tls, false, "rediss")?;
+        None
     };
-    let nodes = url.hosts.split(',').map(open).collect::<Result<_>>()?;
-    Ok(Client(Target::Nodes { nodes, certificates }))
+    let given = if url.is_sentinel {
+        Given::Service(Box::new(service(&url)?))
+    } else {
+        let servers = url.hosts.split(',').map(|host| url.address(url.credentials, host, url.rest));
+        Given::Servers(servers.collect::<Result<_>>()?)
+    };
+    Ok(Client { given, tls })
 }
 
-fn sentinel(url: &Url, certificates: Option<TlsCertificates>) -> Result<Client> {
+fn service(url: &Url) -> Result<Service> {
     let (path, query) = url.rest.split_once('?').unwrap_or((url.rest, ""));
     let path = path.trim_start_matches('/');
     let (service, db) = path.split_once('/').unwrap_or((path, ""));
@@ -67,36 +57,11 @@ fn sentinel(url: &Url, certificates: Option<TlsCertificates>) -> Result<Client> 
     };
     let sentinels =
         url.hosts.split(',').map(|host| url.address(&own_credentials, &with_port(host), ""));
-    let sentinels = sentinels.collect::<Result<Vec<_>>>()?;
-    let primary = url.address(url.credentials, "primary", &format!("/{db}"))?;
-
-    let addresses = sentinels.iter().map(|sentinel| sentinel.addr().clone());
-    let mut builder = SentinelClientBuilder::new(addresses, service, SentinelServerType::Master)?
-        .set_client_to_redis_db(primary.redis_settings().db())
-        .set_client_to_redis_tcp_settings(tcp_settings());
-    if let Some(username) = primary.redis_settings().username() {
-        builder = builder.set_client_to_redis_username(username);
-    }
-    if let Some(password) = primary.redis_settings().password() {
-        builder = builder.set_client_to_redis_password(password);
-    }
-    if let Some(username) = sentinels[0].redis_settings().username() {
-        builder = builder.set_client_to_sentinel_username(username);
-    }
-    if let Some(password) = sentinels[0].redis_settings().password() {
-        builder = builder.set_client_to_sentinel_password(password);
-    }
-    if matches!(primary.addr(), ConnectionAddr::TcpTls { .. }) {
-        builder = builder
-            .set_client_to_redis_tls_mode(TlsMode::Secure)
-            .set_client_to_sentinel_tls_mode(TlsMode::Secure);
-    }
-    if let Some(certificates) = certificates {
-        builder = builder
-            .set_client_to_redis_certificates(certificates.clone())
-            .set_client_to_sentinel_certificates(certificates);
-    }
-    Ok(builder.build()?.into())
+    Ok(Service {
+        name: service.to_owned(),
+        sentinels: sentinels.collect::<Result<_>>()?,
+        primary: url.address(url.credentials, "primary", &format!("/{db}"))?,
+    })
 }
 
 /// `scheme[+sentinel]://[credentials@]hosts[rest]`
@@ -135,7 +100,8 @@ impl<'a> Url<'a> {
 
     fn address(&self, credentials: &str, host: &str, rest: &str) -> Result<ConnectionInfo> {
         let parsed = format!("{}://{credentials}{host}{rest}", self.scheme).into_connection_info();
-        parsed.map_err(|error| format!("the Redis URL is not valid: {error}").into())
+        let server = parsed.map_err(|error| format!("the Redis URL is not valid: {error}"))?;
+        Ok(server.set_tcp_settings(tcp_settings()))
     }
 }
 
@@ -158,8 +124,8 @@ mod tests {
                 rng.choice(["redis://", "redis+sentinel://", "http://", "redis:/", ""]).unwrap();
             let mut noise = || crate::text::noise(&mut rng, "@:/?#,[]% é", 0..3);
             let url = format!("{scheme}user:SECRET{}SECRET@host{}/0{}", noise(), noise(), noise());
-            let shown = open(&url, None)
-                .map_or_else(|error| error.to_string(), |client| client.0.describe());
+            let shown =
+                open(&url, None).map_or_else(|error| error.to_string(), |client| client.describe());
             assert!(!shown.contains("SECRET"), "{url} gave {shown}");
         }
     }

@@ -1,18 +1,15 @@
 //! Passwords, TLS, Sentinel and Cluster.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, Ordering};
+
 use clove_runtime::conformance::Suite;
 use clove_runtime::redis::RedisPubSub;
-use clove_runtime::{Bus, State, Tls};
+use clove_runtime::{State, Tls};
 use clove_tests::support::*;
 use clove_tests::{Job, assert_contains};
 
-use super::{CHANNEL, streams};
-
-async fn pubsub_works(bus: impl Bus) {
-    let app = start(bus, &["jobs/email"]).await;
-    publish(&app, CHANNEL, [Job::new(1)]).await;
-    app.ctx().journal.wait_for_success(1).await;
-}
+use super::{CHANNEL, pubsub_works, streams};
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
@@ -39,6 +36,46 @@ async fn a_password_or_a_restricted_user() {
             "{error}"
         );
     }
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn credentials_that_rotate() {
+    let redis = Redis::start().await;
+    let generation = Arc::new(AtomicU32::new(0));
+    let rotate = async || {
+        let n = generation.load(Ordering::Relaxed) + 1;
+        redis.call::<()>(&format!("ACL SETUSER app{n} on >token{n} ~* &* +@all")).await;
+        generation.store(n, Ordering::Relaxed);
+    };
+    let current = Arc::clone(&generation);
+    let fetch = move || {
+        let n = current.load(Ordering::Relaxed);
+        async move { Ok((format!("app{n}"), format!("token{n}"))) }
+    };
+    rotate().await;
+    let url = redis.url().replace("://", "://nobody:stale@");
+    let bus = streams().credentials(fetch.clone()).connect(&url).await.unwrap();
+    let app = start(bus, &["jobs/parallel"]).await;
+    works(&app, "work", 0).await;
+
+    // Deleting a user closes its connections, and new ones get the new login.
+    rotate().await;
+    redis.call::<()>("ACL DELUSER app1").await;
+    works(&app, "work", 10).await;
+    app.shutdown().await;
+
+    // An open connection logs in again.
+    let bus = RedisPubSub::builder().credentials(fetch).connect(&url).await.unwrap();
+    rotate().await;
+    tokio::time::pause();
+    tokio::time::advance(ms(61_000)).await;
+    tokio::time::resume();
+    eventually("a new login", async || {
+        redis.call::<String>("CLIENT LIST").await.contains("user=app3")
+    })
+    .await;
+    pubsub_works(bus).await;
 }
 
 #[tokio::test]
@@ -174,6 +211,17 @@ async fn a_cluster_conforms_and_keeps_names_with_braces_apart() {
             .iter()
             .all(|run| (run.n < 10) == (run.message.channel() == "{t}.a"))
     );
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_cluster_is_refused_if_any_node_can_evict_streams() {
+    let nodes = cluster(0).await;
+    nodes[2].call::<()>("CONFIG SET maxmemory 100mb").await;
+    nodes[2].call::<()>("CONFIG SET maxmemory-policy allkeys-random").await;
+    assert_contains!(streams().connect(nodes[0].url()).await.unwrap_err(), "allkeys-random");
+    let own = redis::cluster::ClusterClient::new([nodes[0].url()]).unwrap();
+    assert_contains!(streams().connect_with(own).await.unwrap_err(), "allkeys-random");
 }
 
 #[tokio::test]

@@ -161,6 +161,8 @@ async fn garbage_among_the_delayed_is_dead_lettered_and_stops_nothing() {
     let dead = redis.wait_for_entries(DEAD, 6).await;
     assert!(dead.iter().any(|entry| entry.get("unreadable-delayed-member") == "not json"));
     assert_eq!(app.health()[0].detail, None);
+    assert_eq!(app.status().await.unwrap()[0].counts.dead, Some(6));
+    assert_eq!(app.dead_letters().redrive().await.unwrap(), 6);
 }
 
 #[tokio::test]

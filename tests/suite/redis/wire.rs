@@ -43,7 +43,9 @@ async fn a_publish_is_one_entry() {
             "d|null|k||i|"
         ]
     );
-    assert_eq!(redis.call::<Vec<String>>("KEYS *").await, ["shop:orders.created"]);
+    let mut keys: Vec<String> = redis.call("KEYS *").await;
+    keys.sort();
+    assert_eq!(keys, ["shop:orders.created", "{shop:orders.created}:clove"]);
 }
 
 #[tokio::test]

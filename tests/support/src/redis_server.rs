@@ -75,6 +75,16 @@ impl Redis {
         self.wait_until_up().await;
     }
 
+    /// Makes a node with `cluster-enabled yes` a whole cluster.
+    pub async fn own_every_slot(&self) {
+        let slots = Vec::from_iter(0..16384);
+        self.send::<()>(redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots)).await.unwrap();
+        eventually("the cluster", async || {
+            self.call::<String>("CLUSTER INFO").await.contains("cluster_state:ok")
+        })
+        .await;
+    }
+
     pub fn url(&self) -> String {
         format!("redis://127.0.0.1:{}", self.port)
     }

@@ -10,9 +10,10 @@ use std::time::Duration;
 
 use source::PubSubSource;
 
+use super::credentials::Credentials;
 use super::gather::Gather;
 use super::link::{DEFAULT_TIMEOUT, Link};
-use super::server::Target;
+use super::server::Purpose;
 use super::{Client, url};
 use crate::adapter::{BoxSource, Outgoing, Source, Subscription, check_durations};
 use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries, Tls};
@@ -64,7 +65,8 @@ impl Bus for RedisPubSub {
             let fix = "Redis Pub/Sub would drop its headers: set `.envelope(true)` on the bus, or move them into the payload";
             return Err(PublishError::invalid(channel, fix));
         }
-        self.gather.send(command).await.map_err(|fault| fault.into_publish_error(channel))
+        let sent = self.gather.send(command, self.link.deadline()).await;
+        sent.map(drop).map_err(|fault| fault.into_publish_error(channel))
     }
 
     fn boxed(self) -> BoxBus {
@@ -122,12 +124,13 @@ pub struct RedisPubSubBuilder {
     options: Options,
     timeout: Duration,
     tls: Option<Tls>,
+    credentials: Option<Credentials>,
 }
 
 impl Default for RedisPubSubBuilder {
     fn default() -> Self {
         let options = Options { prefix: String::new(), envelope: false, capacity: 65_536 };
-        Self { options, timeout: DEFAULT_TIMEOUT, tls: None }
+        Self { options, timeout: DEFAULT_TIMEOUT, tls: None, credentials: None }
     }
 }
 
@@ -158,6 +161,16 @@ impl RedisPubSubBuilder {
         self
     }
 
+    /// Logs in with the user name and password that `fetch` gives, in place of the URL's, for tokens
+    /// that expire. Each connection calls it when it opens and then once a minute, so it should cache.
+    pub fn credentials<F>(mut self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(String, String)>> + Send + 'static,
+    {
+        self.credentials = Some(Credentials::new(fetch));
+        self
+    }
+
     /// Certificates for a `rediss://` URL.
     pub fn tls(mut self, tls: Tls) -> Self {
         self.tls = Some(tls);
@@ -165,19 +178,18 @@ impl RedisPubSubBuilder {
     }
 
     /// Connects. The [module](crate::redis) lists the forms of URL.
-    pub async fn connect(self, url: impl AsRef<str>) -> Result<RedisPubSub> {
-        let client = url::open(url.as_ref(), self.tls.as_ref())?;
+    pub async fn connect(mut self, url: impl AsRef<str>) -> Result<RedisPubSub> {
+        let client = url::open(url.as_ref(), self.tls.take())?;
         self.connect_with(client).await
     }
 
     /// Connects through the application's own `redis::Client` or `SentinelClient`.
     pub async fn connect_with(self, client: impl Into<Client>) -> Result<RedisPubSub> {
         check_durations(&[("command_timeout", self.timeout)])?;
-        let client = client.into();
-        if matches!(client.0, Target::Cluster(_)) {
-            return Err(super::server::ONE_NODE_AT_A_TIME.into());
-        }
-        let link = Arc::new(Link::open(client, self.timeout, false).await?);
+        Tls::refuse_for_own_client(self.tls.as_ref())?;
+        let link =
+            Link::open(client.into(), self.credentials, Purpose::PubSub, self.timeout).await?;
+        let link = Arc::new(link);
         Ok(RedisPubSub { gather: Gather::new(Arc::clone(&link)), link, options: self.options })
     }
 }

@@ -7,23 +7,31 @@ use std::time::{Duration, SystemTime};
 use bytes::Bytes;
 use futures_util::StreamExt;
 use parking_lot::Mutex;
+use redis::ConnectionAddr;
 use redis::aio::{PubSub, PubSubSink, PubSubStream};
 use tokio::time::{sleep, timeout};
 
 use super::{Options, envelope, glob};
 use crate::adapter::{Delivery, Inbox, Source, Subscription, within};
-use crate::redis::link::Link;
+use crate::redis::fault::Fault;
+use crate::redis::link::{Link, no_connection_for};
 use crate::{Headers, Message, Result};
 
 const MAX_BYTES: usize = 64 * 1024 * 1024;
 const PING_INTERVAL: Duration = Duration::from_secs(1);
+
+struct Subscribed {
+    connection: PubSub,
+    /// The server, if Sentinel may replace it.
+    primary: Option<ConnectionAddr>,
+}
 
 pub(super) struct PubSubSource {
     link: Arc<Link>,
     options: Options,
     subscription: Subscription,
     /// The connection that `join` made, until the first read takes it.
-    first: Mutex<Option<PubSub>>,
+    first: Mutex<Option<Subscribed>>,
     dropped: AtomicU64,
 }
 
@@ -40,30 +48,31 @@ impl PubSubSource {
             first: None.into(),
             dropped: 0.into(),
         };
-        let connection = source.connect().await?;
-        *source.first.lock() = Some(connection);
+        let subscribed = source.connect().await.map_err(|error| {
+            let is_refusal = error.find::<Fault>().is_some_and(|fault| fault.code().is_some());
+            if is_refusal { error } else { no_connection_for(subscription, &error) }
+        })?;
+        *source.first.lock() = Some(subscribed);
         Ok(source)
     }
 
-    async fn connect(&self) -> Result<PubSub> {
-        let (prefix, Subscription { channel, pattern, .. }) =
-            (&self.options.prefix, self.subscription);
+    async fn connect(&self) -> Result<Subscribed> {
+        let Link { target, timeout, .. } = &*self.link;
+        let connected = within(*timeout, target.connect_pubsub()).await;
+        let (mut connection, primary) =
+            connected.map_err(|cause| format!("cannot reach {}: {cause}", target.describe()))?;
+        let prefix = &self.options.prefix;
+        let Subscription { channel, pattern, .. } = self.subscription;
         let subscribing = async {
-            let mut connection = self
-                .link
-                .target
-                .on_any_node(|node| async move { node.get_async_pubsub().await })
-                .await?;
-            match pattern {
-                true => connection.psubscribe(glob::escape(prefix) + channel).await?,
-                false => connection.subscribe(prefix.clone() + channel).await?,
-            }
-            redis::RedisResult::Ok(connection)
+            let subscribed = if pattern {
+                connection.psubscribe(glob::escape(prefix) + channel).await
+            } else {
+                connection.subscribe(prefix.clone() + channel).await
+            };
+            subscribed.map_err(Fault::from)
         };
-        let subscribed = within(self.link.timeout, subscribing).await;
-        Ok(subscribed.map_err(|cause| {
-            format!("cannot subscribe on {}: {cause}", self.link.target.describe())
-        })?)
+        within(*timeout, subscribing).await?;
+        Ok(Subscribed { connection, primary })
     }
 
     async fn receive(&self, messages: PubSubStream, inbox: &Inbox<()>) -> Result<()> {
@@ -136,14 +145,16 @@ impl Source for PubSubSource {
 
     async fn read(&self, inbox: &Inbox<()>) -> Result<()> {
         let first = self.first.lock().take();
-        let (sink, messages) = match first {
-            Some(connection) => connection.split(),
-            None => self.connect().await?.split(),
+        let Subscribed { connection, primary } = match first {
+            Some(subscribed) => subscribed,
+            None => self.connect().await?,
         };
+        let (sink, messages) = connection.split();
         inbox.connected();
         tokio::select! {
             failure = self.receive(messages, inbox) => failure,
             failure = self.watch(sink, inbox) => failure,
+            failure = self.link.target.watch_primary(primary.as_ref()) => failure,
         }
     }
 

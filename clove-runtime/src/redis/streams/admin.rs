@@ -15,18 +15,25 @@ use crate::redis::link::{Script, script};
 use crate::{DeadLetter, Result};
 
 static COUNT: Script = script!("scripts/count.lua");
-static REDRIVE: Script = script!("scripts/redrive.lua");
+static PURGE: Script = script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/purge.lua");
+static REDRIVE: Script =
+    script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/redrive.lua");
 
 impl Shared {
     pub(super) async fn count(&self, subscription: &Subscription) -> Result<Counts> {
-        let Keys { stream, retry, delayed } =
-            Keys::new(&self.options.prefix, subscription.channel, subscription.name);
-        let mut counts = Counts::default();
-        (counts.backlog, counts.pending, counts.delayed) = self
-            .link
-            .run(&COUNT, 3, |it| it.arg(&stream).arg(&retry).arg(&delayed).arg(subscription.name))
-            .await?;
+        let mut counts = self.count_messages(subscription).await?;
+        counts.dead = self.count_dead(subscription).await?;
         Ok(counts)
+    }
+
+    /// All but the dead letters. It writes nothing.
+    pub(super) async fn count_messages(&self, subscription: &Subscription) -> Result<Counts> {
+        let Keys { stream, retry, delayed, .. } =
+            Keys::new(&self.options.prefix, subscription.channel, subscription.name);
+        let keys = [stream, retry, delayed];
+        let found = self.link.run(&COUNT, 3, |it| it.arg(&keys).arg(subscription.name)).await?;
+        let Some((backlog, pending, delayed)) = found else { return Ok(Counts::absent()) };
+        Ok(Counts { backlog, pending, delayed, ..Counts::default() })
     }
 
     pub(super) async fn visit(
@@ -34,8 +41,9 @@ impl Shared {
         subscriptions: &[Subscription],
         decide: Decide<'_>,
     ) -> Result<bool> {
-        let Some(name) = &self.options.dead_letter else { return Ok(false) };
-        let dead = &*keys::stream(&self.options.prefix, name);
+        let Some(dead) = self.options.dead_stream() else { return Ok(false) };
+        let dead = &*dead;
+        let tally = &keys::tally(dead);
         let newest = cmd("XREVRANGE").arg(dead).arg("+").arg("-").arg("COUNT").arg(1).clone();
         let Some((last, _)) = self.link.query::<Vec<(EntryId, Value)>>(&newest).await?.pop() else {
             return Ok(true);
@@ -82,7 +90,7 @@ impl Shared {
                 match decide(&layout.subscription, letter) {
                     Fate::Keep => {}
                     Fate::Redrive => redrives.push(self.redrive(
-                        dead,
+                        [dead, tally],
                         id,
                         keys,
                         layout.redrive_fields(fields, id, &message),
@@ -96,28 +104,36 @@ impl Shared {
             }
             try_join_all(redrives).await?;
             if !purges.is_empty() {
-                self.link.query::<()>(cmd("XDEL").arg(dead).arg(purges)).await?;
+                self.purge([dead, tally], &purges).await?;
             }
             page_size = next_page_size(page_size, largest);
         }
         Ok(true)
     }
 
+    /// `letters` is the dead-letter stream and its tally.
     async fn redrive(
         &self,
-        dead: &str,
+        letters: [&str; 2],
         id: EntryId,
         keys: &Keys,
         fields: Fields,
     ) -> Result<(), Fault> {
-        if !self.link.is_cluster() {
-            return self
-                .link
-                .run(&REDRIVE, 2, |it| write_fields(it.arg(dead).arg(&keys.retry).arg(id), &fields))
-                .await;
+        if !self.link.is_sharded() {
+            let moved = self.link.run(&REDRIVE, 3, |command| {
+                write_fields(command.arg(&letters).arg(&keys.retry).arg(id), &fields)
+            });
+            match moved.await {
+                Err(fault) if fault.is_cross_slot() => {}
+                moved => return moved,
+            }
         }
         self.link.query::<()>(write_fields(cmd("XADD").arg(&keys.retry).arg("*"), &fields)).await?;
-        self.link.query(cmd("XDEL").arg(dead).arg(id)).await
+        self.purge(letters, &[id]).await
+    }
+
+    async fn purge(&self, letters: [&str; 2], ids: &[EntryId]) -> Result<(), Fault> {
+        self.link.run(&PURGE, 2, |command| command.arg(&letters).arg(ids)).await
     }
 }
 

@@ -1,17 +1,21 @@
 //! The options of [`RedisStreams`].
 
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::borrow::Cow;
+use std::hash::{BuildHasher, RandomState};
 use std::time::Duration;
 
-use super::RedisStreams;
 use super::entry::FIELDS;
+use super::trim::Retention;
+use super::{RedisStreams, eviction, keys};
+use crate::redis::credentials::Credentials;
 use crate::redis::link::{DEFAULT_TIMEOUT, Link};
+use crate::redis::server::Purpose;
 use crate::redis::{Client, url};
 use crate::{Result, Retries, Tls};
 
 pub(super) struct Options {
     pub(super) prefix: String,
-    pub(super) max_len: Option<u64>,
+    pub(super) retention: Retention,
     pub(super) dead_letter: Option<String>,
     pub(super) max_deliveries: u32,
     pub(super) claim_idle: Duration,
@@ -24,6 +28,11 @@ pub(super) struct Options {
 }
 
 impl Options {
+    /// The key of the dead letters, if they are kept.
+    pub(super) fn dead_stream(&self) -> Option<Cow<'_, str>> {
+        self.dead_letter.as_ref().map(|name| keys::stream(&self.prefix, name))
+    }
+
     /// How often to look for pending entries to take. Handed-back ones should not wait for a sweep.
     pub(super) fn scan_interval(&self) -> Duration {
         self.sweep_interval.min(Duration::from_secs(1))
@@ -36,13 +45,15 @@ pub struct RedisStreamsBuilder {
     options: Options,
     timeout: Duration,
     tls: Option<Tls>,
+    credentials: Option<Credentials>,
+    allows_eviction: bool,
 }
 
 impl Default for RedisStreamsBuilder {
     fn default() -> Self {
         let options = Options {
             prefix: String::new(),
-            max_len: None,
+            retention: Retention::Default,
             dead_letter: Some("clove.dead".to_owned()),
             max_deliveries: 10,
             claim_idle: Duration::from_secs(60),
@@ -53,7 +64,13 @@ impl Default for RedisStreamsBuilder {
             body_field: "d".to_owned(),
             start_at_earliest: false,
         };
-        Self { options, timeout: DEFAULT_TIMEOUT, tls: None }
+        Self {
+            options,
+            timeout: DEFAULT_TIMEOUT,
+            tls: None,
+            credentials: None,
+            allows_eviction: false,
+        }
     }
 }
 
@@ -65,9 +82,23 @@ impl RedisStreamsBuilder {
     }
 
     /// Trims each channel to about this many entries, but only those that every group has acked.
-    /// Nothing is trimmed by default.
+    ///
+    /// By default, only the channels that Clove created are trimmed, to 100,000 entries or 128 MiB.
     pub fn max_len(mut self, entries: u64) -> Self {
-        self.options.max_len = Some(entries);
+        self.options.retention = Retention::MaxLen(entries);
+        self
+    }
+
+    /// Never trims a channel.
+    pub fn keep_all(mut self) -> Self {
+        self.options.retention = Retention::All;
+        self
+    }
+
+    /// Accepts a server whose `maxmemory-policy` is `allkeys-*`. When it is full, it deletes whole
+    /// channels, retries and dead letters.
+    pub fn allow_eviction(mut self) -> Self {
+        self.allows_eviction = true;
         self
     }
 
@@ -115,7 +146,8 @@ impl RedisStreamsBuilder {
         self
     }
 
-    /// This process's name in every group. Replicas must differ in it. The default is `host-pid`.
+    /// This process's name in every group. Replicas must differ in it. The default is
+    /// `<host>-<pid>-<random>`.
     pub fn consumer(mut self, name: impl Into<String>) -> Self {
         self.options.consumer = name.into();
         self
@@ -140,6 +172,16 @@ impl RedisStreamsBuilder {
         self
     }
 
+    /// Logs in with the user name and password that `fetch` gives, in place of the URL's, for tokens
+    /// that expire. Each connection calls it when it opens and then once a minute, so it should cache.
+    pub fn credentials<F>(mut self, fetch: impl Fn() -> F + Send + Sync + 'static) -> Self
+    where
+        F: Future<Output = Result<(String, String)>> + Send + 'static,
+    {
+        self.credentials = Some(Credentials::new(fetch));
+        self
+    }
+
     /// Certificates for a `rediss://` URL.
     pub fn tls(mut self, tls: Tls) -> Self {
         self.tls = Some(tls);
@@ -147,18 +189,24 @@ impl RedisStreamsBuilder {
     }
 
     /// Connects. The [module](crate::redis) lists the forms of URL.
-    pub async fn connect(self, url: impl AsRef<str>) -> Result<RedisStreams> {
-        let client = url::open(url.as_ref(), self.tls.as_ref())?;
+    pub async fn connect(mut self, url: impl AsRef<str>) -> Result<RedisStreams> {
+        let client = url::open(url.as_ref(), self.tls.take())?;
         self.connect_with(client).await
     }
 
     /// Connects through the application's own client.
     pub async fn connect_with(mut self, client: impl Into<Client>) -> Result<RedisStreams> {
         self.check()?;
+        Tls::refuse_for_own_client(self.tls.as_ref())?;
         if self.options.consumer.is_empty() {
             self.options.consumer = default_consumer();
         }
-        Ok(RedisStreams::new(Link::open(client.into(), self.timeout, true).await?, self.options))
+        let link =
+            Link::open(client.into(), self.credentials, Purpose::Streams, self.timeout).await?;
+        if !self.allows_eviction {
+            eviction::refuse(&link).await?;
+        }
+        Ok(RedisStreams::new(link, self.options))
     }
 
     fn check(&self) -> Result<()> {
@@ -182,12 +230,10 @@ impl RedisStreamsBuilder {
     }
 }
 
-/// A second bus in one process is a replica of its own.
+/// The host and the process id are for people. Containers often share both.
 fn default_consumer() -> String {
-    static BUSES: AtomicUsize = AtomicUsize::new(1);
-    let name = format!("{}-{}", gethostname::gethostname().to_string_lossy(), std::process::id());
-    match BUSES.fetch_add(1, Ordering::Relaxed) {
-        1 => name,
-        number => format!("{name}-{number}"),
-    }
+    let host = gethostname::gethostname();
+    // The operating system seeds this, where `fastrand` has only the clock.
+    let random = RandomState::new().hash_one(()) >> 16;
+    format!("{}-{}-{random:012x}", host.to_string_lossy(), std::process::id())
 }

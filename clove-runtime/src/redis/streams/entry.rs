@@ -49,10 +49,12 @@ impl Receipt {
     }
 }
 
+/// Its reply is nil, and nothing is added, if the stream does not exist.
 pub(super) fn add_command(stream: &str, body_field: &str, message: &Outgoing) -> Cmd {
     let mut command =
-        Cmd::with_capacity(5, 64 + stream.len() + message.body().len() + message.metadata_len());
-    command.arg("XADD").arg(stream).arg("*").arg(body_field).arg(&message.body()[..]);
+        Cmd::with_capacity(6, 80 + stream.len() + message.body().len() + message.metadata_len());
+    command.arg("XADD").arg(stream).arg("NOMKSTREAM").arg("*");
+    command.arg(body_field).arg(&message.body()[..]);
     if !message.headers().is_empty() {
         command.arg(HEADERS).arg(headers::encode(message.headers()));
     }

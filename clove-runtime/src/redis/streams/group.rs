@@ -7,7 +7,7 @@ use super::source::StreamSource;
 use crate::redis::fault::Fault;
 use crate::redis::link::{Script, script};
 
-static JOIN: Script = script!("scripts/join.lua");
+static JOIN: Script = script!("scripts/mark.lua", "scripts/join.lua");
 static SCAN: Script = script!("scripts/scan.lua");
 
 /// What this process knows of the group's progress.
@@ -38,7 +38,15 @@ fn before_oldest(receipts: &[Receipt]) -> Option<EntryId> {
 
 impl StreamSource {
     pub(super) async fn create_groups(&self) -> Result<(), Fault> {
-        self.join_at(if self.bus.options.start_at_earliest { "0" } else { "$" }, "").await?;
+        let start = if self.bus.options.start_at_earliest { "0" } else { "$" };
+        if let Some(skipped @ 1..) = self.join_at(start, "").await? {
+            tracing::warn!(
+                channel = self.layout.subscription.channel,
+                subscription = self.group(),
+                "this new subscription starts at new messages, and skips the {skipped} that its \
+                 channel has. With `start_at_earliest(true)`, new subscriptions read those too"
+            );
+        }
         self.scan().await.map(drop)
     }
 
@@ -49,7 +57,7 @@ impl StreamSource {
             (position.delivered.max(position.last_read[Lane::Channel as usize]), position.finished)
         };
         let start = finished.into_iter().chain(before_oldest(held)).fold(newest, Ord::min);
-        if self.join_at(&start.to_string(), &newest.to_string()).await? {
+        if self.join_at(&start.to_string(), &newest.to_string()).await?.is_some() {
             let (stream, group) = (&self.keys.stream, self.group());
             tracing::warn!(
                 stream,
@@ -61,12 +69,17 @@ impl StreamSource {
         Ok(())
     }
 
-    async fn join_at(&self, start: &str, known_entry: &str) -> Result<bool, Fault> {
-        let keys = [&self.keys.stream, &self.keys.retry];
+    /// If it creates the channel's group, returns how many entries that skips. See `join.lua`.
+    async fn join_at(&self, start: &str, known_entry: &str) -> Result<Option<u64>, Fault> {
+        let keys = [&self.keys.stream, &self.keys.retry, &self.keys.mark];
+        let own = &self.layout.subscription;
+        let siblings = own.siblings.iter().filter(|it| it.channel == own.channel && !it.pattern);
+        let siblings: Vec<_> =
+            siblings.map(|it| it.name).filter(|name| *name != own.name).collect();
         self.bus
             .link
-            .run(&JOIN, 2, |command| {
-                command.arg(&keys).arg(self.group()).arg(start).arg(known_entry)
+            .run(&JOIN, 3, |command| {
+                command.arg(&keys).arg(self.group()).arg(start).arg(known_entry).arg(&siblings)
             })
             .await
     }

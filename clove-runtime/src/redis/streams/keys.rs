@@ -17,21 +17,44 @@ pub(super) struct Keys {
     pub(super) stream: String,
     pub(super) retry: String,
     pub(super) delayed: String,
+    pub(super) mark: String,
 }
 
 pub(super) fn stream<'a>(prefix: &str, channel: &'a str) -> Cow<'a, str> {
     if prefix.is_empty() { channel.into() } else { [prefix, channel].concat().into() }
 }
 
+/// The key that exists if Clove created `stream`.
+pub(super) fn mark(stream: &str) -> String {
+    beside(stream, "clove")
+}
+
+/// The key that has the counts of the letters in `dead`.
+#[cfg(feature = "dead-letters")]
+pub(super) fn tally(dead: &str) -> String {
+    beside(dead, "tally")
+}
+
+/// A key on the same slot as `stream`.
+fn beside(stream: &str, name: &str) -> String {
+    // The two forms differ in what follows the tag, and the length ends the stream's name.
+    if stream.contains(['{', '}']) {
+        format!("{{{}}}/{}/{stream}:{name}", tag_for(stream), stream.len())
+    } else {
+        format!("{{{stream}}}:{name}")
+    }
+}
+
 impl Keys {
     pub(super) fn new(prefix: &str, channel: &str, subscription: &str) -> Self {
         let stream = stream(prefix, channel).into_owned();
-        // The two forms differ in what follows the tag, and the length ends the stream's name.
-        let base = match stream.contains(['{', '}']) {
-            false => format!("{{{stream}}}:{subscription}"),
-            true => format!("{{{}}}/{}/{stream}:{subscription}", tag_for(&stream), stream.len()),
-        };
-        Self { retry: format!("{base}:retry"), delayed: format!("{base}:delayed"), stream }
+        let base = beside(&stream, subscription);
+        Self {
+            retry: format!("{base}:retry"),
+            delayed: format!("{base}:delayed"),
+            mark: mark(&stream),
+            stream,
+        }
     }
 
     pub(super) fn of(&self, lane: Lane) -> &str {

@@ -4,13 +4,17 @@
 mod admin;
 mod builder;
 mod entry;
+mod eviction;
 mod group;
 mod id;
 mod keys;
+mod publish;
 mod read;
 mod reclaim;
 mod source;
 mod sweep;
+#[cfg(feature = "dead-letters")]
+mod tally;
 mod trim;
 
 use std::fmt;
@@ -34,7 +38,7 @@ use crate::{BoxBus, Bus, Capabilities, PublishError, Result};
 /// # async fn example() -> clove_runtime::Result<()> {
 /// use clove_runtime::redis::RedisStreams;
 ///
-/// let bus = RedisStreams::builder().prefix("shop:").max_len(100_000).connect("redis://localhost").await?;
+/// let bus = RedisStreams::builder().prefix("shop:").connect("redis://localhost").await?;
 /// # Ok(()) }
 /// ```
 pub struct RedisStreams {
@@ -47,6 +51,14 @@ struct Shared {
     link: Arc<Link>,
     options: Options,
     trimmer: Option<Trimmer>,
+}
+
+impl Shared {
+    fn trim_soon(&self, stream: &str) {
+        if let Some(trimmer) = &self.trimmer {
+            trimmer.schedule(stream);
+        }
+    }
 }
 
 impl RedisStreams {
@@ -62,13 +74,7 @@ impl RedisStreams {
 
     fn new(link: Link, options: Options) -> Self {
         let link = Arc::new(link);
-        let dead = options
-            .dead_letter
-            .as_ref()
-            .map(|name| keys::stream(&options.prefix, name).into_owned());
-        let trimmer = options
-            .max_len
-            .map(|max_len| Trimmer::new(Arc::clone(&link), max_len, dead, options.scan_interval()));
+        let trimmer = Trimmer::start(Arc::clone(&link), &options);
         let gather = Gather::new(Arc::clone(&link));
         Self { shared: Arc::new(Shared { link, options, trimmer }), gather }
     }
@@ -80,14 +86,7 @@ impl Bus for RedisStreams {
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        let Shared { options, trimmer, .. } = &*self.shared;
-        let stream = keys::stream(&options.prefix, message.channel());
-        let sent =
-            self.gather.send(entry::add_command(&stream, &options.body_field, &message)).await;
-        if let Some(trimmer) = trimmer {
-            trimmer.mark(&stream);
-        }
-        sent.map_err(|fault| fault.into_publish_error(message.channel()))
+        self.add(&message).await.map_err(|fault| fault.into_publish_error(message.channel()))
     }
 
     fn boxed(self) -> BoxBus {
@@ -115,7 +114,7 @@ impl Bus for RedisStreams {
     #[cfg(feature = "dead-letters")]
     async fn inspect(&self, subscription: &Subscription) -> Result<()> {
         // Counting reads each of the subscription's keys.
-        self.shared.count(subscription).await.map(drop)
+        self.shared.count_messages(subscription).await.map(drop)
     }
 
     fn system(&self) -> &'static str {

@@ -25,7 +25,12 @@ const MIN_PATIENCE: Duration = Duration::from_millis(500);
 impl StreamSource {
     /// Runs until something fails.
     pub(super) async fn consume(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let connection = self.bus.link.dedicated(self.bus.options.block_timeout).await?;
+        let first = self.first_connection.lock().take();
+        let connection = match first {
+            Some(connection) => connection,
+            None => self.bus.link.dedicated(self.bus.options.block_timeout).await?,
+        };
+        let address = connection.address().cloned();
         self.restore_groups(&inbox.held()).await?;
         // After a refusal, only a read that works shows that the trouble is over.
         if !self.recovery.read_was_refused.load(Ordering::Relaxed) {
@@ -42,6 +47,7 @@ impl StreamSource {
             failure = reading => failure,
             failure = self.promote_retries(inbox) => failure,
             failure = self.watch_pending(inbox) => failure,
+            failure = self.bus.link.target.watch_primary(address.as_ref()) => failure,
         };
         let was_refused =
             failure.as_ref().is_err_and(|error| error.find().and_then(Fault::code).is_some());
@@ -95,7 +101,7 @@ impl StreamSource {
 
     async fn request(
         &self,
-        mut connection: Connection,
+        connection: Connection,
         count: usize,
         block: bool,
     ) -> Result<Value, Fault> {
@@ -109,7 +115,7 @@ impl StreamSource {
         let patience =
             if block { block_timeout + block_timeout.max(MIN_PATIENCE).min(limit) } else { limit };
         match timeout(patience, connection.send(&command)).await {
-            Ok(reply) => Ok(reply?),
+            Ok(reply) => reply,
             Err(_) => Err(Fault::NoAnswer(format!(
                 "{} did not answer a read within {patience:?}",
                 self.bus.link.target.describe()

@@ -13,12 +13,13 @@ use super::Shared;
 use super::entry::{Fields, Layout, Receipt, write_fields};
 use super::group::Position;
 use super::id::EntryId;
-use super::keys::{self, Keys, LANES, Lane};
+use super::keys::{Keys, LANES, Lane};
 use super::reclaim::Recovery;
 use super::sweep::Alarm;
-use crate::adapter::{CrashCap, Delivery, Inbox, LogLimit, Source, Subscription};
+use crate::adapter::{CrashCap, Delivery, Inbox, LogLimit, Source, Subscription, within};
 use crate::redis::fault::Fault;
-use crate::redis::link::{Script, script};
+use crate::redis::link::{Script, no_connection_for, script};
+use crate::redis::server::Connection;
 use crate::{Headers, Result, Retries};
 
 static ACK_RETRIES: Script = script!("scripts/ack_retries.lua");
@@ -37,6 +38,8 @@ pub(super) struct StreamSource {
     pub(super) recovery: Recovery,
     pub(super) joined: Instant,
     pub(super) next_retry: Alarm,
+    /// The connection that `join` made, until the first read takes it.
+    pub(super) first_connection: Mutex<Option<Connection>>,
     /// On a cluster: dead letters that are written, and whose originals are not yet acked.
     copied: Mutex<HashSet<(Lane, EntryId)>>,
     /// Originals whose copy was sent and got no answer.
@@ -59,13 +62,25 @@ impl StreamSource {
             recovery: Recovery::default(),
             joined: Instant::now(),
             next_retry: Alarm::default(),
+            first_connection: Mutex::default(),
             copied: Mutex::default(),
             unanswered: Mutex::default(),
             deleted: AtomicU64::new(0),
             log: LogLimit::default(),
         };
         source.create_groups().await?;
+        let connection = source.connect_and_probe().await;
+        *source.first_connection.lock() =
+            Some(connection.map_err(|cause| no_connection_for(subscription, &cause))?);
         Ok(source)
+    }
+
+    /// A server at its limit accepts a connection and then closes it, so only a reply proves one.
+    async fn connect_and_probe(&self) -> Result<Connection> {
+        let link = &self.bus.link;
+        let connection = link.dedicated(self.bus.options.block_timeout).await?;
+        within(link.timeout, connection.send(redis::cmd("EXISTS").arg(&self.keys.stream))).await?;
+        Ok(connection)
     }
 
     pub(super) fn group(&self) -> &'static str {
@@ -182,7 +197,7 @@ impl Source for StreamSource {
             on(Lane::Channel)
                 .fold(command.arg("XACK").arg(&self.keys.stream).arg(self.group()), Cmd::arg);
             self.bus.link.query::<()>(&command).await?;
-            self.bus.trimmer.as_ref().inspect(|trimmer| trimmer.mark(&self.keys.stream));
+            self.bus.trim_soon(&self.keys.stream);
         }
         for ids in on(Lane::Retry).collect::<Vec<_>>().chunks(SCRIPT_BATCH) {
             self.bus
@@ -218,18 +233,19 @@ impl Source for StreamSource {
         reason: &str,
         failures: u32,
     ) -> Result<()> {
-        let options = &self.bus.options;
-        let dead = options.dead_letter.as_ref().map(|name| keys::stream(&options.prefix, name));
+        let dead = self.bus.options.dead_stream();
         // A consumer of the dead letters themselves would otherwise feed itself for ever.
         let Some(dead) = dead.filter(|dead| *dead != self.keys.stream) else {
             return self.ack(std::slice::from_ref(&delivery.receipt)).await;
         };
         let fields = self.layout.dead_fields(delivery, reason, failures);
-        if self.bus.link.is_cluster() {
-            return self.dead_letter_in_steps(&delivery.receipt, &dead, &fields).await;
+        if !self.bus.link.is_sharded() {
+            match self.copy(&delivery.receipt, &dead, "add", &fields).await {
+                Err(fault) if fault.is_cross_slot() => {}
+                copied => return Ok(copied.map(drop)?),
+            }
         }
-        self.copy(&delivery.receipt, &dead, "add", &fields).await?;
-        Ok(())
+        self.dead_letter_in_steps(&delivery.receipt, &dead, &fields).await
     }
 
     fn lease(&self) -> Option<Duration> {

@@ -14,7 +14,7 @@ use crate::redis::fault::Fault;
 use crate::redis::link::{Script, script};
 
 static PROMOTE: Script = script!("scripts/promote.lua");
-static TIDY: Script = script!("scripts/tidy.lua");
+static TIDY: Script = script!("scripts/precedes.lua", "scripts/tidy.lua");
 
 /// Rings at the earliest time that it was asked to.
 #[derive(Default)]
@@ -81,17 +81,19 @@ impl StreamSource {
                     "old consumer names could not be removed",
                     inbox,
                 )?;
-                self.bus.trimmer.as_ref().inspect(|trimmer| trimmer.mark(&self.keys.stream));
+                self.bus.trim_soon(&self.keys.stream);
+                #[cfg(feature = "dead-letters")]
+                self.bus.advance_tally().await;
             }
         }
     }
 
     pub(super) async fn tidy(&self, leaving: bool) -> Result<(), Fault> {
-        let (options, keys) = (&self.bus.options, [&self.keys.stream, &self.keys.retry]);
-        let idle = options.claim_idle.as_millis();
+        let keys = [&self.keys.stream, &self.keys.retry, &self.keys.mark];
+        let idle = self.bus.options.claim_idle.as_millis();
         self.bus
             .link
-            .run(&TIDY, 2, |command| self.identify(command.arg(&keys)).arg(idle).arg(leaving))
+            .run(&TIDY, 3, |command| self.identify(command.arg(&keys)).arg(idle).arg(leaving))
             .await
     }
 }

@@ -1,18 +1,39 @@
--- Creates the group on both streams, where it is missing. Returns 1 if the channel's was.
--- KEYS: channel, retry. ARGV: group, position, an id known to have been in the channel (or '').
-local function has_group(key)
-  if redis.call('EXISTS', key) == 0 then return false end
-  for _, group in ipairs(redis.call('XINFO', 'GROUPS', key)) do
-    if group[2] == ARGV[1] then return true end
+-- Creates the group on both streams, where it is missing. The first group of a channel that Clove
+-- created starts before whatever nobody has read, and its siblings' groups are created with it.
+-- KEYS: channel, retry, mark. ARGV: group, position, an id known to have been in the channel (or '' for
+-- a subscription that is starting), then the siblings.
+-- Returns how many entries the channel's group skips, or nil if it existed.
+local channel, retry, mark = KEYS[1], KEYS[2], KEYS[3]
+local group, position, known = ARGV[1], ARGV[2], ARGV[3]
+
+local function groups_of(key)
+  local names = {}
+  for _, each in ipairs(redis.call('EXISTS', key) == 1 and redis.call('XINFO', 'GROUPS', key) or {}) do
+    names[each[2]] = true
   end
-  return false
+  return names
 end
 
-if not has_group(KEYS[2]) then redis.call('XGROUP', 'CREATE', KEYS[2], ARGV[1], '0', 'MKSTREAM') end
-if has_group(KEYS[1]) then return 0 end
+local function has_entry(id)
+  return #redis.call('XRANGE', channel, id, id) > 0
+end
 
-local position = ARGV[2]
+if not groups_of(retry)[group] then redis.call('XGROUP', 'CREATE', retry, group, '0', 'MKSTREAM') end
+local groups = groups_of(channel)
+if groups[group] then return false end
+create_stream(channel, mark)
+
 -- Without that entry this may be a new stream, whose ids need not follow the old one's.
-if ARGV[3] ~= '' and #redis.call('XRANGE', KEYS[1], ARGV[3], ARGV[3]) == 0 then position = '0' end
-redis.call('XGROUP', 'CREATE', KEYS[1], ARGV[1], position, 'MKSTREAM')
-return 1
+local is_new_stream = known ~= '' and not has_entry(known)
+if is_new_stream then position = '0' end
+
+local last_read = redis.call('ZRANGE', mark, 0, 0)[1]
+if last_read and next(groups) == nil and (known == '' or is_new_stream) then
+  if position == '$' then position = has_entry(last_read) and last_read or '0' end
+  for i = 4, #ARGV do
+    if not groups[ARGV[i]] then redis.call('XGROUP', 'CREATE', channel, ARGV[i], position) end
+    groups[ARGV[i]] = true
+  end
+end
+redis.call('XGROUP', 'CREATE', channel, group, position)
+return position == '$' and redis.call('XLEN', channel) or 0

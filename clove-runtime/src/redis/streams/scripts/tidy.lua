@@ -1,7 +1,8 @@
--- Removes consumer names that hold nothing, and retries that were acked and left behind.
--- KEYS: channel, retry. ARGV: group, consumer, claim_idle, whether this consumer is leaving.
+-- Removes consumer names that hold nothing, and retries that were acked and left behind. Notes in
+-- the channel's mark how far it has been read.
+-- KEYS: channel, retry, mark. ARGV: group, consumer, claim_idle, whether this consumer is leaving.
 local group = ARGV[1]
-for _, key in ipairs(KEYS) do
+for _, key in ipairs({ KEYS[1], KEYS[2] }) do
   for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', key, group)) do
     local name, pending, idle = consumer[2], consumer[4], consumer[6]
     local gone = idle > tonumber(ARGV[3])
@@ -16,5 +17,14 @@ if #groups == 1 and redis.call('XLEN', KEYS[2]) > 0 then
   local oldest, delivered = redis.call('XPENDING', KEYS[2], group)[2], groups[1][8]
   redis.call('XTRIM', KEYS[2], 'MINID', oldest or delivered)
   if not oldest then redis.call('XDEL', KEYS[2], delivered) end
+end
+
+local noted = redis.call('ZRANGE', KEYS[3], 0, 0)[1]
+for _, each in ipairs(noted and redis.call('XINFO', 'GROUPS', KEYS[1]) or {}) do
+  if each[2] == group and precedes(noted, each[8]) then
+    -- A full server lets a script go on once it has removed something.
+    redis.call('ZREM', KEYS[3], noted)
+    redis.call('ZADD', KEYS[3], 0, each[8])
+  end
 end
 return 0
