@@ -1,12 +1,31 @@
-//! The dead-letter stream, and the counts.
+//! The dead-letter stream, the counts, and the check of what the server has.
 
 use futures_util::future::try_join_all;
 
 use super::names::{BODY_STREAM, DEAD_STREAM, LANES, Lane, Names, RETRY_STREAM};
 use super::store::{Body, Stored};
 use super::{Shared, wire};
-use crate::adapter::{Counts, Decide, Fate, Subscription, carried, next_page_size};
+use crate::adapter::{Counts, Decide, Fate, Subscription, carried};
 use crate::{Message, Result};
+
+/// Replies share the consumers' connection, which the server cuts off if too much waits for it. A
+/// letter's size is unknown until it comes, so a page allows for the largest.
+const PAGE_BYTES: usize = 16 * 1024 * 1024;
+
+pub(super) async fn inspect(bus: &Shared, subscription: &Subscription) -> Result<()> {
+    let names = Names::new(&bus.options, subscription);
+    for own in bus.existing_own_streams().await? {
+        bus.check_stream(&own)?;
+    }
+    if let Some(stream) = bus.existing_stream(&names.filter).await? {
+        bus.check_stream(&stream)?;
+        bus.existing_consumer(stream.name(), &names, Lane::Main).await?;
+    }
+    for lane in &LANES[1..] {
+        bus.existing_consumer(RETRY_STREAM, &names, *lane).await?;
+    }
+    Ok(())
+}
 
 pub(super) async fn count(bus: &Shared, subscription: &Subscription) -> Result<Counts> {
     let (names, mut lanes) = (Names::new(&bus.options, subscription), [(0, 0); 4]);
@@ -20,6 +39,8 @@ pub(super) async fn count(bus: &Shared, subscription: &Subscription) -> Result<C
             && let Some(info) = bus.consumer_info(&stream, &names.consumer(lane)).await?
         {
             lanes[lane as usize] = (info.num_pending, info.num_ack_pending);
+        } else if lane == Lane::Main {
+            return Ok(Counts::absent());
         }
     }
     let [main, due, delayed, suspect] = lanes;
@@ -43,17 +64,15 @@ pub(super) async fn visit(
     else {
         return Ok(());
     };
+    let page_size = (PAGE_BYTES / bus.api.client.max_payload().max(1)).clamp(1, 500);
     for subscription in subscriptions {
         let names = Names::new(&bus.options, subscription);
-        let (mut next, mut page_size, mut stopped) = (1, 1, false);
+        let mut next = 1;
+        let mut stopped = false;
         loop {
             let page = page(bus, &names.dead(), next, page_size, last).await?;
             let Some(end) = page.last() else { break };
             next = end.sequence + 1;
-            page_size = next_page_size(
-                page.len(),
-                page.iter().map(|stored| stored.body.len()).max().unwrap_or(0),
-            );
             let mut changes = Vec::new();
             for stored in page {
                 let (headers, _) = wire::decode_raw(&stored.header_block);

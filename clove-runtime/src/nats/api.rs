@@ -8,13 +8,36 @@ use std::{error, fmt};
 use async_nats::connection::State;
 use async_nats::{Client, HeaderMap, Request, RequestErrorKind, Subject};
 use bytes::Bytes;
+use futures_util::StreamExt;
+use futures_util::stream::FuturesUnordered;
 use serde::Deserialize;
 use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 use tokio::sync::Mutex;
-use tokio::time::{Instant, timeout, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use crate::Result;
+
+/// A stream or consumer that has no leader ignores a question, so it is asked again this often.
+const ASK_AGAIN: Duration = Duration::from_secs(1);
+
+/// JetStream's `err_code`s.
+pub(super) mod reason {
+    pub(in crate::nats) const NO_PEERS: u16 = 10005;
+    pub(in crate::nats) const NO_LEADER: u16 = 10008;
+    pub(in crate::nats) const NO_RESOURCES: u16 = 10023;
+    pub(in crate::nats) const MAX_CONSUMERS: u16 = 10026;
+    pub(in crate::nats) const MAX_STREAMS: u16 = 10027;
+    pub(in crate::nats) const WRONG_LAST_SEQUENCE: u16 = 10071;
+    pub(in crate::nats) const NOT_CLUSTERED: u16 = 10074;
+    pub(in crate::nats) const FILTER_NOT_IN_STREAM: u16 = 10093;
+    pub(in crate::nats) const WORK_QUEUE_TAKEN: u16 = 10100;
+    pub(in crate::nats) const MAX_BYTES_REQUIRED: u16 = 10113;
+    pub(in crate::nats) const NO_TIER: u16 = 10120;
+    pub(in crate::nats) const ID_IN_PROCESS: u16 = 10158;
+    pub(in crate::nats) const SUBJECT_IN_PROCESS: u16 = 10163;
+    pub(in crate::nats) const WRONG_LAST_SEQUENCE_IN_PROCESS: u16 = 10164;
+}
 
 /// Why a request has no result.
 #[derive(Debug)]
@@ -25,8 +48,12 @@ pub(super) enum Fault {
     TooLarge(usize),
     Refused {
         code: u16,
+        /// One of [`reason`], or another `err_code`.
+        reason: u16,
         description: String,
     },
+    /// A part of the cluster did not answer the server.
+    Unavailable(String),
     /// It may have taken effect.
     NoAnswer(String),
 }
@@ -35,18 +62,33 @@ impl Fault {
     pub(super) fn is_not_found(&self) -> bool {
         matches!(self, Self::Refused { code: 404, .. })
     }
+
+    pub(super) fn reason(&self) -> Option<u16> {
+        match self {
+            Self::Refused { reason, .. } => Some(*reason),
+            _ => None,
+        }
+    }
+
+    /// Whether the request had no effect, and may work in a moment.
+    pub(super) fn is_transient(&self) -> bool {
+        matches!(self, Self::NoResponders | Self::Unavailable(_))
+            || matches!(self.reason(), Some(reason::NO_LEADER | reason::FILTER_NOT_IN_STREAM))
+    }
 }
 
 impl fmt::Display for Fault {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::NoResponders => f.write_str("JetStream has no stream or consumer there"),
+            Self::NoResponders => {
+                f.write_str("JetStream has no stream or consumer there, or it has no leader")
+            }
             Self::TooLarge(limit) => write!(
                 f,
                 "it is too large: with its headers it is over the server's `max_payload` of {limit} bytes"
             ),
             Self::Refused { description, .. } => write!(f, "JetStream refused: {description}"),
-            Self::NoAnswer(text) => f.write_str(text),
+            Self::Unavailable(text) | Self::NoAnswer(text) => f.write_str(text),
         }
     }
 }
@@ -55,6 +97,8 @@ impl error::Error for Fault {}
 
 pub(super) struct Api {
     pub(super) client: Client,
+    /// What the subjects of requests begin with.
+    prefix: String,
     timeout: Duration,
     /// Locked while a silent connection is being tested.
     probing: Arc<Mutex<()>>,
@@ -64,18 +108,27 @@ pub(super) struct Api {
 struct Refusal {
     code: u16,
     #[serde(default)]
+    err_code: u16,
+    #[serde(default)]
     description: String,
 }
 
 /// An ordinary subscriber may answer a publish too. This tells a stream's answer from that.
 #[derive(Deserialize)]
 struct Stored {
+    #[serde(rename = "stream")]
+    _stream: IgnoredAny,
     seq: u64,
 }
 
 impl Api {
-    pub(super) fn new(client: Client, timeout: Duration) -> Self {
-        Self { client, timeout, probing: Arc::default() }
+    pub(super) fn new(client: Client, domain: Option<&str>, timeout: Duration) -> Self {
+        let prefix = domain.map_or("$JS.API".to_owned(), |domain| format!("$JS.{domain}.API"));
+        Self { client, prefix, timeout, probing: Arc::default() }
+    }
+
+    pub(super) fn subject(&self, operation: &str) -> String {
+        format!("{}.{operation}", self.prefix)
     }
 
     pub(super) fn deadline(&self) -> Instant {
@@ -100,9 +153,29 @@ impl Api {
         operation: &str,
         body: Option<Value>,
     ) -> Result<T, Fault> {
-        let request =
-            Request::new().payload(body.map(|body| body.to_string()).unwrap_or_default().into());
-        parse(&self.request(format!("$JS.API.{operation}").into(), request, self.deadline()).await?)
+        let subject = self.subject(operation);
+        let body = Bytes::from(body.map(|body| body.to_string()).unwrap_or_default());
+        let deadline = self.deadline();
+        let send = || {
+            self.request(subject.as_str().into(), Request::new().payload(body.clone()), deadline)
+        };
+        let is_question = matches!(operation.split('.').nth(1), None | Some("INFO" | "NAMES"));
+        let mut requests = FuturesUnordered::from_iter([send()]);
+        loop {
+            tokio::select! {
+                Some(reply) = requests.next() => match reply.and_then(|reply| parse(&reply)) {
+                    Err(fault) if is_question
+                        && fault.reason() == Some(reason::NO_LEADER)
+                        && Instant::now() + ASK_AGAIN < deadline => {}
+                    Err(Fault::NoAnswer(text)) => {
+                        let hint = format!("If it is up, check that the user may publish to {subject}");
+                        return Err(Fault::NoAnswer(format!("{text}. {hint}")));
+                    }
+                    answered => return answered,
+                },
+                () = sleep(ASK_AGAIN), if is_question => requests.push(send()),
+            }
+        }
     }
 
     /// Like `call`, with `None` for what does not exist.
@@ -127,8 +200,13 @@ impl Api {
     ) -> Result<u64, Fault> {
         let mut request = Request::new().payload(body);
         request.headers = headers;
-        parse::<Stored>(&self.request(subject.into(), request, deadline).await?)
-            .map(|stored| stored.seq)
+        let stored: Stored = parse(&self.request(subject.into(), request, deadline).await?)?;
+        // NATS 2.10 answers as for a duplicate, with no sequence, where later releases refuse.
+        if stored.seq == 0 {
+            let description = "an earlier write with this id was not stored".to_owned();
+            return Err(Fault::Refused { code: 409, reason: reason::ID_IN_PROCESS, description });
+        }
+        Ok(stored.seq)
     }
 
     /// Sends each of these to a delivery's ack subject. A consumer takes them in order, so its answer to
@@ -214,8 +292,10 @@ fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Fault> {
     struct Failed {
         error: Refusal,
     }
-    if let Ok(Failed { error: Refusal { code, description } }) = serde_json::from_slice(reply) {
-        return Err(Fault::Refused { code, description });
+    if let Ok(Failed { error: Refusal { code, err_code, description } }) =
+        serde_json::from_slice(reply)
+    {
+        return Err(Fault::Refused { code, reason: err_code, description });
     }
     serde_json::from_slice(reply)
         .map_err(|_| Fault::NoAnswer("something other than JetStream answered".to_owned()))

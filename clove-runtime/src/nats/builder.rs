@@ -7,6 +7,7 @@ use async_nats::{Client, ConnectOptions, ServerAddr};
 use percent_encoding::percent_decode_str;
 
 use super::api::{Api, Fault};
+use super::trim::{self, Retention};
 use super::{JetStream, Shared};
 use crate::Result;
 use crate::adapter::{Backoff, Tls, check_durations, within};
@@ -14,7 +15,12 @@ use crate::adapter::{Backoff, Tls, check_durations, within};
 pub(super) struct Options {
     pub(super) prefix: String,
     pub(super) declare: bool,
-    pub(super) replicas: u8,
+    domain: Option<String>,
+    /// `None` is three on a cluster, and otherwise one.
+    pub(super) replicas: Option<u8>,
+    pub(super) retention: Retention,
+    pub(super) max_bytes: Option<u64>,
+    pub(super) allow_message_loss: bool,
     pub(super) start_at_earliest: bool,
     pub(super) ack_wait: Duration,
     pub(super) max_deliveries: u32,
@@ -26,7 +32,11 @@ impl Default for Options {
         Self {
             prefix: String::new(),
             declare: true,
-            replicas: 1,
+            domain: None,
+            replicas: None,
+            retention: Retention::Default,
+            max_bytes: None,
+            allow_message_loss: false,
             start_at_earliest: false,
             ack_wait: Duration::from_secs(30),
             max_deliveries: 10,
@@ -57,14 +67,49 @@ impl JetStreamBuilder {
         self
     }
 
-    /// How many servers of a cluster keep each stream that Clove creates. The default is 1.
-    pub fn replicas(mut self, replicas: u8) -> Self {
-        self.options.replicas = replicas;
+    /// The JetStream domain to use, as from a leaf node. The default is the server's own JetStream.
+    pub fn domain(mut self, domain: impl Into<String>) -> Self {
+        self.options.domain = Some(domain.into());
         self
     }
 
-    /// Starts a new subscription at its stream's oldest message, and not at new ones. An existing one is
-    /// never moved.
+    /// How many servers of a cluster keep each of Clove's streams. The default is 3 on a cluster. A boot
+    /// adds copies to a stream that has fewer, and never takes one away.
+    pub fn replicas(mut self, replicas: u8) -> Self {
+        self.options.replicas = Some(replicas);
+        self
+    }
+
+    /// Trims each channel's stream to this many messages, whoever created it, but keeps what any consumer
+    /// still needs. By default, only the streams that Clove creates are trimmed, to 100,000 messages or
+    /// 128 MiB.
+    pub fn max_len(mut self, messages: u64) -> Self {
+        self.options.retention = Retention::MaxLen(messages);
+        self
+    }
+
+    /// Trims nothing. Set it in every process that publishes to the stream or consumes from it.
+    pub fn keep_all(mut self) -> Self {
+        self.options.retention = Retention::All;
+        self
+    }
+
+    /// The size limit of each stream that Clove creates, for an account that requires one. A full
+    /// stream refuses writes. None by default.
+    pub fn max_bytes(mut self, bytes: u64) -> Self {
+        self.options.max_bytes = Some(bytes);
+        self
+    }
+
+    /// Accepts streams whose settings can drop messages that no handler has seen, such as `discard: old`
+    /// with a limit. By default they fail the boot.
+    pub fn allow_message_loss(mut self) -> Self {
+        self.options.allow_message_loss = true;
+        self
+    }
+
+    /// Starts a new subscription at its stream's oldest message, even if it is not among its channel's
+    /// first. An existing one is never moved.
     pub fn start_at_earliest(mut self, earliest: bool) -> Self {
         self.options.start_at_earliest = earliest;
         self
@@ -109,8 +154,13 @@ impl JetStreamBuilder {
             (Some(token), None) => ConnectOptions::with_token(token),
             (None, _) => ConnectOptions::new(),
         };
-        if let Some(tls) = Tls::for_url(self.tls.take(), first.tls_required(), "tls")? {
-            options = options.tls_client_config(tls.client_config()?);
+        let is_secure = servers.iter().any(ServerAddr::tls_required);
+        let tls = Tls::for_url(self.tls.take(), is_secure, "tls")?.unwrap_or_default();
+        // A server can demand TLS whatever the URL says. The client's own settings would then install a
+        // `rustls` provider for the whole process, or panic if there are two to choose from.
+        options = options.tls_client_config(tls.client_config()?);
+        if !is_secure {
+            options = options.tls_optional();
         }
         let options = options.name("clove").connection_timeout(timeout).reconnect_delay_callback(
             |attempts| match attempts {
@@ -132,13 +182,14 @@ impl JetStreamBuilder {
     /// Uses the application's own client. Clove makes it reconnect when it stops answering, and does
     /// not close it.
     pub async fn connect_with(self, client: Client) -> Result<JetStream> {
+        Tls::refuse_for_own_client(self.tls.as_ref())?;
         self.open(client, false).await
     }
 
     async fn open(self, client: Client, owns_client: bool) -> Result<JetStream> {
         let options = self.options;
         check_durations(&[("ack_wait", options.ack_wait), ("command_timeout", options.timeout)])?;
-        if options.max_deliveries == 0 || options.replicas == 0 {
+        if options.max_deliveries == 0 || options.replicas == Some(0) {
             return Err("`max_deliveries` and `replicas` must be at least 1".into());
         }
         if !client.is_server_compatible(2, 9, 0) {
@@ -148,21 +199,33 @@ impl JetStreamBuilder {
             )
             .into());
         }
-        let api = Api::new(client, options.timeout);
-        match api.call::<serde::de::IgnoredAny>("INFO", None).await {
-            Err(Fault::NoResponders) => {
-                Err("the server has no JetStream: start it with `-js`".into())
+        let api = Api::new(client, options.domain.as_deref(), options.timeout);
+        match (api.call::<serde::de::IgnoredAny>("INFO", None).await, &options.domain) {
+            (Ok(_), _) => {}
+            (Err(Fault::NoResponders), None) => {
+                return Err(
+                    "the server has no JetStream: start it with `-js`, or name a `domain(..)`"
+                        .into(),
+                );
             }
-            answered => answered
-                .map(|_| {
-                    JetStream(Arc::new(Shared {
-                        api,
-                        options,
-                        owns_client,
-                        streamed: Default::default(),
-                    }))
-                })
-                .map_err(Into::into),
+            (Err(Fault::NoResponders), Some(domain)) => {
+                return Err(format!(
+                    "no JetStream has the domain {domain:?}: correct `domain(..)`"
+                )
+                .into());
+            }
+            (Err(fault), _) => return Err(fault.into()),
         }
+        let bus = Arc::new(Shared {
+            api,
+            options,
+            owns_client,
+            known_subjects: Default::default(),
+            stream_locks: Default::default(),
+            subscribing: Default::default(),
+            trimmer: Default::default(),
+        });
+        trim::spawn(&bus);
+        Ok(JetStream(bus))
     }
 }

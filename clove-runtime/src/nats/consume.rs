@@ -1,64 +1,30 @@
-//! Reads a subscription's consumers, and creates them again at the right place if JetStream loses them.
+//! Reads a subscription's consumers, and watches over them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout};
 
+use super::api::Fault;
+use super::consumers::ConsumerInfo;
 use super::names::{LANES, Lane, RETRY_STREAM};
 use super::pull::Pull;
-use super::source::{ConsumerSource, NAK, Receipt};
-use super::topology::{ConsumerInfo, Start};
+use super::source::{ACK, ConsumerSource, NAK, Receipt};
 use super::wire::{self, Stamp};
 use crate::adapter::{Delivery, Inbox, carried};
 use crate::{Headers, Message, Result};
 
 const WATCH_INTERVAL: Duration = Duration::from_secs(1);
 const SUSPECT_INTERVAL: Duration = Duration::from_secs(10);
-
-/// What this process knows of the channel's stream.
-#[derive(Default)]
-pub(super) struct Position {
-    pub(super) stream: String,
-    /// When the stream was made. A new stream starts its sequence again.
-    created: String,
-    /// Everything up to here is settled.
-    pub(super) finished: u64,
-    /// The shortest `ack_wait` among the consumers.
-    pub(super) lease: Duration,
-}
+const STREAM_CHECK_INTERVAL: Duration = Duration::from_secs(10);
 
 impl ConsumerSource {
-    pub(super) async fn declare(&self) -> Result<()> {
-        let bus = &self.bus;
-        bus.own_streams().await?;
-        let stream = bus.stream_for(&self.names.filter).await?;
-        let info = bus.stream_info(&stream, None).await?.ok_or("the stream was deleted")?;
-        let start = match &*self.position.lock() {
-            known if known.stream.is_empty() && !bus.options.start_at_earliest => Start::New,
-            known if known.created == info.created && known.finished <= info.state.last_seq => {
-                Start::After(known.finished)
-            }
-            _ => Start::After(0),
-        };
-        let main = bus.consumer(&stream, &self.names, Lane::Main, start).await?;
-        let mut lease = main.ack_wait();
-        for lane in &LANES[1..] {
-            lease = lease.min(
-                bus.consumer(RETRY_STREAM, &self.names, *lane, Start::After(0)).await?.ack_wait(),
-            );
-        }
-        let lease = lease.unwrap_or(bus.options.ack_wait);
-        *self.position.lock() =
-            Position { stream, created: info.created, finished: main.finished(), lease };
-        Ok(())
-    }
-
     pub(super) fn redeclare_soon(&self) {
         self.must_declare.set();
     }
 
     async fn declare_if_needed(&self) -> Result<()> {
-        self.must_declare.run_if_set(|| self.declare()).await
+        self.must_declare.run_if_set(|| self.redeclare()).await
     }
 
     /// Runs until something fails.
@@ -66,13 +32,20 @@ impl ConsumerSource {
         let reading = async {
             self.bus.api.check_connected()?;
             let connections = self.bus.api.connections();
+            self.release_inboxes().await?;
             if self.must_declare.is_set() {
                 self.declare_if_needed().await?;
                 self.rescue_unreadable().await?;
             }
             let (main, due) =
                 (self.read_lane(Lane::Main, inbox), self.read_lane(Lane::Retry, inbox));
-            tokio::try_join!(main, due, self.run_timers(inbox), self.watch(connections, inbox))
+            tokio::try_join!(
+                main,
+                due,
+                self.run_timers(inbox),
+                self.watch(connections, inbox),
+                self.watch_streams(inbox)
+            )
         };
         let failure = reading.await.map(drop);
         self.redeclare_soon();
@@ -101,7 +74,22 @@ impl ConsumerSource {
                 inbox.found_suspect();
             }
             inbox.connected();
+            self.bus.trimmer.wake();
             sleep(WATCH_INTERVAL).await;
+        }
+    }
+
+    /// Shows in health when an operator has made a stream lose messages. Stopping would only lose more.
+    async fn watch_streams(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        let mut _shown;
+        // Soon, since a process that booted at the same time may have undone this one's subject.
+        sleep(WATCH_INTERVAL).await;
+        loop {
+            let problem = self.check_streams().await.err();
+            // The other watch reports a server that does not answer.
+            let problem = problem.filter(|error| error.find::<Fault>().is_none());
+            _shown = problem.map(|error| inbox.report(&error.to_string()));
+            sleep(STREAM_CHECK_INTERVAL).await;
         }
     }
 
@@ -123,13 +111,11 @@ impl ConsumerSource {
     }
 
     pub(super) async fn pull(&self, lane: Lane) -> Result<Pull> {
-        Pull::new(
-            &self.bus.api.client,
-            &self.stream(lane),
-            &self.names.consumer(lane),
-            self.bus.options.timeout,
-        )
-        .await
+        let limits = self.position.lock().limits[lane as usize];
+        let consumer = self.names.consumer(lane);
+        let subject =
+            self.bus.api.subject(&format!("CONSUMER.MSG.NEXT.{}.{consumer}", self.stream(lane)));
+        Pull::new(&self.bus.api.client, subject, limits, self.bus.options.timeout).await
     }
 
     async fn read_lane(&self, lane: Lane, inbox: &Inbox<Receipt>) -> Result<()> {
@@ -148,9 +134,10 @@ impl ConsumerSource {
     async fn accept(
         &self,
         lane: Lane,
-        messages: Vec<async_nats::Message>,
+        mut messages: Vec<async_nats::Message>,
         inbox: &Inbox<Receipt>,
     ) -> Result<()> {
+        let skipped = self.take_skipped(lane, &mut messages);
         let mut deliveries = self.deliveries(lane, messages).await?;
         for delivery in deliveries
             .extract_if(.., |it| it.receipt.body_kept_at.is_some() && it.message.body().is_empty())
@@ -165,7 +152,30 @@ impl ConsumerSource {
             .extract_if(.., |it| self.caps[lane as usize].is_suspect(it.receipt.stamp.delivery));
         suspects.for_each(|suspect| inbox.set_aside(suspect));
         inbox.push(deliveries);
+        if !skipped.is_empty() {
+            self.bus
+                .api
+                .signal(skipped.into_iter().map(|subject| (subject, ACK)).collect())
+                .await?;
+        }
         Ok(())
+    }
+
+    /// Removes the history that is not this subscription's, and returns its ack subjects.
+    fn take_skipped(
+        &self,
+        lane: Lane,
+        messages: &mut Vec<async_nats::Message>,
+    ) -> Vec<async_nats::Subject> {
+        let claim = Arc::clone(&self.position.lock().claim);
+        if lane != Lane::Main || !claim.has_skips() {
+            return Vec::new();
+        }
+        let skipped = messages.extract_if(.., |message| {
+            let stamp = message.reply.as_deref().and_then(Stamp::parse);
+            stamp.is_some_and(|stamp| claim.skips(&message.subject, stamp.sequence))
+        });
+        skipped.filter_map(|message| message.reply).collect()
     }
 
     /// Ends each lane's pull. What they had been sent goes to the inbox, or straight back.
@@ -174,8 +184,9 @@ impl ConsumerSource {
             let Some(pull) = slot.lock().await.take() else { continue };
             let messages = pull.close().await?;
             // This makes the server forget the request. Otherwise NATS 2.9 offers it the next NAKed
-            // message, which then waits out `ack_wait`, and repeats another.
-            self.info(lane).await?;
+            // message, which then waits out `ack_wait`, and repeats another. A consumer that has no
+            // leader does not answer, and has no request to forget.
+            let _ = timeout(WATCH_INTERVAL, self.info(lane)).await;
             if lane != Lane::Delayed {
                 self.accept(lane, messages, inbox).await?;
                 continue;

@@ -4,31 +4,45 @@
 mod admin;
 mod api;
 mod builder;
+mod clock;
 mod consume;
+mod consumers;
+mod declare;
+mod history;
+mod locks;
 mod names;
+mod publish;
 mod pull;
 mod rescue;
+mod settings;
 mod source;
 mod store;
+mod streams;
+mod subjects;
 mod timers;
-mod topology;
+mod trim;
 mod wire;
 
-use std::collections::HashSet;
 use std::fmt;
 use std::sync::Arc;
+use std::time::Duration;
 
-use api::{Api, Fault};
+use api::Api;
 pub use builder::JetStreamBuilder;
 use builder::Options;
-use parking_lot::Mutex;
+use locks::LocalLocks;
+use publish::KnownSubjects;
 use source::ConsumerSource;
-use tokio::time::Instant;
+use trim::Trimmer;
 
-use crate::adapter::{BoxSource, Outgoing, Source, Subscription, keep_trying, within};
+use crate::adapter::{BoxSource, Outgoing, Source, Subscription, within};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
 use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
+
+const DECLARE_FIX: &str = "create it, or let Clove do so with `declare(true)`";
+/// A short-lived publisher trims too, if the server is this quick about it.
+const LAST_TRIM: Duration = Duration::from_millis(100);
 
 /// A bus on NATS JetStream, with confirmed publishes, durable delayed retries and dead letters.
 ///
@@ -46,9 +60,11 @@ struct Shared {
     options: Options,
     /// Whether Clove made the client, and so closes it.
     owns_client: bool,
-    /// Subjects, and first tokens with a `.` after them, that a stream is known to have. A publish to any
-    /// other would get no answer if someone merely listens there.
-    streamed: Mutex<HashSet<String>>,
+    known_subjects: KnownSubjects,
+    stream_locks: LocalLocks,
+    /// Held while a subscription's start is decided and its consumer is created.
+    subscribing: tokio::sync::Mutex<()>,
+    trimmer: Trimmer,
 }
 
 impl JetStream {
@@ -69,37 +85,7 @@ impl Bus for JetStream {
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        let (Shared { api, options, .. }, channel) = (&*self.0, message.channel());
-        let subject = names::subject(options, channel, false)
-            .map_err(|flaw| PublishError::invalid(channel, flaw))?;
-        let (headers, deadline) = (wire::outgoing(&message), Instant::now() + options.timeout);
-        let store = || api.store(&subject, headers.clone(), message.body().clone(), deadline);
-        // The client would keep it while it is disconnected, and send it after the caller has given up.
-        let ready = || async {
-            api.check_connected()?;
-            self.0.ensure_stream(&subject).await
-        };
-        let mut stored = Err(Fault::NoResponders);
-        // A second try makes a deleted stream again.
-        for _ in 0..2 {
-            if api.check_connected().is_err() || !self.0.has_stream(&subject) {
-                Box::pin(keep_trying(deadline, ready))
-                    .await
-                    .map_err(|error| PublishError::not_stored(channel, error))?;
-            }
-            stored = store().await;
-            if matches!(stored, Err(Fault::NoResponders | Fault::NoAnswer(_))) {
-                self.0.streamed.lock().clear();
-            }
-            if !matches!(stored, Err(Fault::NoResponders)) {
-                break;
-            }
-        }
-        stored.map(drop).map_err(|fault| match fault {
-            Fault::TooLarge(_) => PublishError::invalid(channel, fault),
-            Fault::NoAnswer(_) => PublishError::unknown(channel, fault),
-            Fault::NoResponders | Fault::Refused { .. } => PublishError::not_stored(channel, fault),
-        })
+        self.0.publish(message).await
     }
 
     fn boxed(self) -> BoxBus {
@@ -130,7 +116,7 @@ impl Bus for JetStream {
 
     #[cfg(feature = "dead-letters")]
     async fn inspect(&self, subscription: &Subscription) -> Result<()> {
-        self.0.inspect(subscription).await
+        admin::inspect(&self.0, subscription).await
     }
 
     fn system(&self) -> &'static str {
@@ -138,6 +124,7 @@ impl Bus for JetStream {
     }
 
     async fn close(&self) {
+        let _ = tokio::time::timeout(LAST_TRIM, self.0.trim_if_due()).await;
         if self.0.owns_client {
             let _ = within(self.0.options.timeout, self.0.api.client.drain()).await;
         }

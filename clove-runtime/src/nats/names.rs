@@ -1,6 +1,7 @@
 //! The names of subjects, streams and consumers.
 
 use super::builder::Options;
+use super::subjects::{first_token, is_wildcard};
 use crate::adapter::{Subscription, stable_hash};
 
 pub(super) const RETRY_STREAM: &str = "CLOVE-RETRY";
@@ -9,6 +10,25 @@ pub(super) const BODY_STREAM: &str = "CLOVE-BODIES";
 pub(super) const BODY_ROOT: &str = "_CLOVE.bodies";
 pub(super) const RETRY_ROOT: &str = "_CLOVE.retry";
 pub(super) const DEAD_ROOT: &str = "_CLOVE.dead";
+
+/// A stream that all subscriptions share.
+pub(super) struct OwnStream {
+    pub(super) name: &'static str,
+    root: &'static str,
+    pub(super) retention: &'static str,
+}
+
+impl OwnStream {
+    pub(super) fn subject(&self) -> String {
+        format!("{}.>", self.root)
+    }
+}
+
+pub(super) const OWN_STREAMS: [OwnStream; 3] = [
+    OwnStream { name: RETRY_STREAM, root: RETRY_ROOT, retention: "workqueue" },
+    OwnStream { name: DEAD_STREAM, root: DEAD_ROOT, retention: "limits" },
+    OwnStream { name: BODY_STREAM, root: BODY_ROOT, retention: "limits" },
+];
 
 /// A longer one risks the server's limit on a protocol line, which ends the connection.
 const MAX_SUBJECT: usize = 1024;
@@ -34,7 +54,6 @@ pub(super) fn subject(
     is_pattern: bool,
 ) -> Result<String, String> {
     let subject = [&options.prefix, channel].concat();
-    let is_wildcard = |token| token == "*" || token == ">";
     let flaw = if subject.len() > MAX_SUBJECT {
         "it is over 1,024 bytes: shorten it"
     } else if subject.split('.').any(str::is_empty)
@@ -67,8 +86,9 @@ fn slug(text: &str, length: usize) -> String {
         .collect()
 }
 
-/// The stream that Clove makes for subjects that begin with `token`. Some disks ignore letter case.
-pub(super) fn stream_name(token: &str) -> String {
+/// The stream that Clove makes for subjects with this one's first token. Some disks ignore letter case.
+pub(super) fn stream_for(subject: &str) -> String {
+    let token = first_token(subject);
     match slug(token, 40) {
         slug if slug == token && slug == token.to_lowercase() => format!("CLOVE_{slug}"),
         slug => format!("CLOVE_{slug}_{:016x}", stable_hash(token)),
@@ -140,7 +160,7 @@ mod tests {
             "_CLOVE.retry.billing_orders_created_160cb2a0bc7304a9_retry"
         );
         assert_eq!(
-            [stream_name("orders"), stream_name("Orders")],
+            [stream_for("orders.created"), stream_for("Orders")],
             ["CLOVE_orders", "CLOVE_Orders_e87b30a62af9f12c"]
         );
     }

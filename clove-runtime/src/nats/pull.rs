@@ -7,12 +7,38 @@ use futures_util::{FutureExt, StreamExt};
 use serde_json::json;
 use tokio::time::{Instant, timeout_at};
 
+use super::consumers::ConsumerInfo;
+use super::settings;
 use crate::Result;
 use crate::adapter::within;
 
 const MAX_BATCH: usize = 512;
-/// On the status that ends a request: how many of its messages never came.
+/// For one request. The server cuts off a connection that has 64 MiB waiting for it.
+const MAX_BYTES: usize = 4 * 1024 * 1024;
+/// The most that a delivery's subjects add to its size.
+const SUBJECT_BYTES: usize = 4096;
+/// On the status that ends a request: how many of its messages and bytes never came.
 const UNSENT: &str = "Nats-Pending-Messages";
+const UNSENT_BYTES: &str = "Nats-Pending-Bytes";
+
+/// What an operator has limited a consumer's requests to.
+#[derive(Clone, Copy, Default)]
+pub(super) struct PullLimits {
+    batch: Option<usize>,
+    bytes: Option<usize>,
+    wait: Option<Duration>,
+}
+
+impl PullLimits {
+    pub(super) fn of(consumer: &ConsumerInfo) -> Self {
+        let limit = |name: &str| settings::limit(&consumer.config[name]);
+        Self {
+            batch: limit("max_batch").map(|batch| batch as usize),
+            bytes: limit("max_bytes").map(|bytes| bytes as usize),
+            wait: limit("max_expires").map(Duration::from_nanos),
+        }
+    }
+}
 
 pub(super) struct Pull {
     client: Client,
@@ -20,6 +46,10 @@ pub(super) struct Pull {
     reply_subject: String,
     replies: Subscriber,
     timeout: Duration,
+    limits: PullLimits,
+    max_bytes: usize,
+    /// The largest recent message.
+    message_size: usize,
     /// How many more messages the open requests may bring.
     requested: usize,
     latest_batch: usize,
@@ -30,12 +60,12 @@ pub(super) struct Pull {
 impl Pull {
     pub(super) async fn new(
         client: &Client,
-        stream: &str,
-        consumer: &str,
+        request_subject: String,
+        limits: PullLimits,
         timeout: Duration,
     ) -> Result<Self> {
-        let (request_subject, reply_subject) =
-            (format!("$JS.API.CONSUMER.MSG.NEXT.{stream}.{consumer}"), client.new_inbox());
+        let reply_subject = client.new_inbox();
+        let largest_message = client.max_payload() + SUBJECT_BYTES;
         let replies = within(timeout, client.subscribe(reply_subject.clone())).await?;
         Ok(Self {
             client: client.clone(),
@@ -43,6 +73,9 @@ impl Pull {
             reply_subject,
             replies,
             timeout,
+            limits,
+            max_bytes: MAX_BYTES.max(largest_message).min(limits.bytes.unwrap_or(usize::MAX)),
+            message_size: largest_message,
             requested: 0,
             latest_batch: 0,
             deadline: Instant::now(),
@@ -60,10 +93,16 @@ impl Pull {
 
     /// Asks for up to `count` messages, for as long as `wait`.
     pub(super) async fn request(&mut self, count: usize, wait: Duration) -> Result<()> {
-        let batch = count.min(MAX_BATCH);
-        let request =
-            json!({ "batch": batch, "expires": wait.as_nanos() as u64, "no_wait": wait.is_zero() })
-                .to_string();
+        // The count should end a request, and not the bytes: when a redelivery does not fit, early
+        // releases of NATS 2.9 hold it back for `ack_wait`, and repeat another message.
+        let fitting = (self.max_bytes / self.message_size.max(1)).max(1);
+        let batch = count.min(fitting).min(self.limits.batch.unwrap_or(MAX_BATCH)).min(MAX_BATCH);
+        let wait = wait.min(self.limits.wait.unwrap_or(wait));
+        let request = json!({
+            "batch": batch, "max_bytes": self.max_bytes,
+            "expires": wait.as_nanos() as u64, "no_wait": wait.is_zero(),
+        })
+        .to_string();
         let sending = self.client.publish_with_reply(
             self.request_subject.clone(),
             self.reply_subject.clone(),
@@ -90,6 +129,10 @@ impl Pull {
                 return self.ended(&message, messages);
             }
             self.requested = self.requested.saturating_sub(1);
+            if messages.is_empty() {
+                self.message_size /= 2;
+            }
+            self.message_size = self.message_size.max(message.length + SUBJECT_BYTES);
             messages.push(message);
             let Some(ready) = self.replies.next().now_or_never() else { return Ok(messages) };
             next = ready;
@@ -98,16 +141,22 @@ impl Pull {
 
     /// An error would lose `messages`, so with any it is left for the next request to find.
     fn ended(&mut self, status: &Message, messages: Vec<Message>) -> Result<Vec<Message>> {
-        let unsent = status.headers.as_ref().and_then(|it| it.get(UNSENT)?.as_str().parse().ok());
-        self.requested = unsent.map_or(0, |unsent| self.requested.saturating_sub(unsent));
-        if matches!(status.status, Some(StatusCode::TIMEOUT | StatusCode::NOT_FOUND)) {
+        let number = |name| status.headers.as_ref()?.get(name)?.as_str().parse::<usize>().ok();
+        self.requested = number(UNSENT).map_or(0, |unsent| self.requested.saturating_sub(unsent));
+        let cause = status.description.as_deref().unwrap_or("the consumer is gone");
+        let is_full = cause == "Message Size Exceeds MaxBytes";
+        // Not even one message fitted, as when it was stored under a higher `max_payload`.
+        if is_full && number(UNSENT_BYTES) == Some(self.max_bytes) {
+            self.max_bytes *= 2;
+        }
+        let is_over = matches!(status.status, Some(StatusCode::TIMEOUT | StatusCode::NOT_FOUND));
+        if is_over || is_full || cause == "Batch Completed" {
             return Ok(messages);
         }
         self.requested = 0;
         if !messages.is_empty() {
             return Ok(messages);
         }
-        let cause = status.description.as_deref().unwrap_or("the consumer is gone");
         Err(format!("JetStream ended a pull: {cause}").into())
     }
 

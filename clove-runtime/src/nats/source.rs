@@ -4,12 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use async_nats::Subject;
+use async_nats::{Subject, Subscriber};
 use bytes::Bytes;
 use parking_lot::Mutex;
 
 use super::Shared;
-use super::consume::Position;
+use super::declare::Position;
 use super::names::{BODY_STREAM, LANES, Lane, Names};
 use super::pull::Pull;
 use super::store::Body;
@@ -37,6 +37,8 @@ pub(super) struct ConsumerSource {
     pub(super) position: Mutex<Position>,
     /// For the main, retry and delayed lanes.
     pub(super) pulls: [tokio::sync::Mutex<Option<Pull>>; 3],
+    /// Held from the boot until the first read.
+    pub(super) reserved_inboxes: Mutex<Vec<Subscriber>>,
     pub(super) timers: Timers,
     /// The last sequence that was checked for unreadable headers.
     pub(super) inspected: AtomicU64,
@@ -47,23 +49,19 @@ pub(super) struct ConsumerSource {
 
 impl ConsumerSource {
     pub(super) async fn join(bus: Arc<Shared>, subscription: &Subscription) -> Result<Self> {
-        let (names, caps) = (
-            Names::new(&bus.options, subscription),
-            [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries)),
-        );
-        let (position, pulls, timers, inspected, must_declare) = Default::default();
         let source = Self {
-            bus,
             subscription: *subscription,
-            names,
-            position,
-            pulls,
-            timers,
-            inspected,
-            caps,
-            must_declare,
+            names: Names::new(&bus.options, subscription),
+            position: Mutex::default(),
+            pulls: Default::default(),
+            reserved_inboxes: Mutex::default(),
+            timers: Timers::default(),
+            inspected: AtomicU64::default(),
+            caps: [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries)),
+            must_declare: Redo::default(),
+            bus,
         };
-        source.declare().await?;
+        source.boot().await?;
         Ok(source)
     }
 

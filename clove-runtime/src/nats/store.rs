@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use super::api::Fault;
+use super::api::{Fault, reason};
 use super::names::{BODY_ROOT, BODY_STREAM};
 use super::{Shared, wire};
 use crate::{Headers, Result};
@@ -38,9 +38,7 @@ impl Shared {
         body: Body,
         unique: &str,
     ) -> Result<()> {
-        let store = |headers, bytes| {
-            self.api.store(subject, Some(wire::copy(headers, unique)), bytes, self.api.deadline())
-        };
+        let store = |headers, bytes| self.store_once(subject, headers, bytes, unique);
         let kept_at = match body.kept_at {
             Some(sequence) => sequence,
             None => match store(headers.clone(), body.bytes.clone()).await {
@@ -65,6 +63,26 @@ impl Shared {
             self.delete(BODY_STREAM, kept_at).await?;
         }
         Ok(stored.map(drop)?)
+    }
+
+    /// The stream drops a repeat of a write with the id `unique`, as after a lost reply.
+    async fn store_once(
+        &self,
+        subject: &str,
+        headers: Headers,
+        body: Bytes,
+        unique: &str,
+    ) -> Result<u64, Fault> {
+        let mut block = wire::copy(headers, unique);
+        match self.api.store(subject, Some(block.clone()), body.clone(), self.api.deadline()).await
+        {
+            // A cluster remembers the id of a write that it refused, and stores nothing under it for minutes.
+            Err(fault) if fault.reason() == Some(reason::ID_IN_PROCESS) => {
+                block.insert(wire::DEDUPLICATION_ID, format!("{unique}/{:x}", fastrand::u64(..)));
+                self.api.store(subject, Some(block), body, self.api.deadline()).await
+            }
+            stored => stored,
+        }
     }
 
     /// The body of a copy that arrived with these headers and bytes.

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+use super::clock::ServerClock;
 use super::names::{Lane, RETRY_STREAM};
 use super::source::{ACK, ConsumerSource, Receipt};
 use super::store::Body;
@@ -26,9 +27,7 @@ const QUIET: Duration = Duration::from_millis(15);
 
 #[derive(Default)]
 pub(super) struct Timers {
-    /// The earliest that the server's clock can read, from the times that it has put on messages. A delay
-    /// measured by it is never short, whatever this machine's clock says.
-    clock: Mutex<Option<(Duration, Instant)>>,
+    pub(super) clock: ServerClock,
     /// Received, and being looked at.
     in_hand: Mutex<Vec<Subject>>,
     /// To be put off at the next beat, each with when it is due.
@@ -37,16 +36,6 @@ pub(super) struct Timers {
 }
 
 impl Timers {
-    /// Notes a time that has passed on the server, and returns the time now.
-    fn now_after(&self, seen: Duration) -> Duration {
-        let mut known = self.clock.lock();
-        let now = known.map_or(seen, |(then, at)| seen.max(then + at.elapsed()));
-        if now == seen {
-            *known = Some((seen, Instant::now()));
-        }
-        now
-    }
-
     /// The ack subjects that a pause must hand back.
     pub(super) fn take_unsettled(&self) -> Vec<Subject> {
         let mut subjects = std::mem::take(&mut *self.in_hand.lock());
@@ -64,18 +53,6 @@ impl ConsumerSource {
         let (api, timers) = (&self.bus.api, &self.timers);
         let mut slot = self.pulls[Lane::Delayed as usize].lock().await;
         let pull = slot.insert(self.pull(Lane::Delayed).await?);
-        if timers.clock.lock().is_none() {
-            // Every retry there may be an old one, so a blank message brings the time now.
-            let _ = api
-                .store(&self.names.subject(Lane::Delayed), None, Bytes::new(), api.deadline())
-                .await;
-            let info = self.bus.stream_info(RETRY_STREAM, None).await?;
-            if let Some(written) =
-                info.and_then(|info| humantime::parse_rfc3339(&info.state.last_ts).ok())
-            {
-                timers.now_after(written.duration_since(SystemTime::UNIX_EPOCH)?);
-            }
-        }
         let mut _shown;
         loop {
             if pull.requested() == 0 {
@@ -84,7 +61,8 @@ impl ConsumerSource {
             let messages = pull.receive().await?;
             let subjects: Vec<_> = messages.iter().filter_map(|it| it.reply.clone()).collect();
             timers.in_hand.lock().clone_from(&subjects);
-            let timed = join_all(messages.into_iter().map(|message| self.time(message))).await;
+            let now = self.server_time(&messages).await?;
+            let timed = join_all(messages.into_iter().map(|message| self.time(message, now))).await;
             let refusal = timed.iter().find_map(|due| due.as_ref().err());
             _shown = refusal.map(|error| {
                 inbox.report(&format!(
@@ -105,13 +83,40 @@ impl ConsumerSource {
         }
     }
 
+    /// A time that the server's clock has reached since it stored these messages.
+    async fn server_time(&self, messages: &[async_nats::Message]) -> Result<Duration> {
+        let clock = &self.timers.clock;
+        let retries = messages.iter().filter(|message| !is_blank(message));
+        let stamps = retries.filter_map(|message| Stamp::parse(message.reply.as_ref()?));
+        let Some(latest) = stamps.max_by_key(|stamp| stamp.sequence) else {
+            return Ok(clock.now());
+        };
+        if clock.is_in_doubt(latest.sequence, latest.stored) {
+            // A blank message brings the time now. If it is refused, the stream's last one is next best.
+            let api = &self.bus.api;
+            let _ = api
+                .store(&self.names.subject(Lane::Delayed), None, Bytes::new(), api.deadline())
+                .await;
+            if let Some(stream) = self.bus.stream_info(RETRY_STREAM, None).await?
+                && let Ok(written) = humantime::parse_rfc3339(&stream.state.last_ts)
+            {
+                clock.observe(
+                    stream.state.last_seq,
+                    written.duration_since(SystemTime::UNIX_EPOCH)?,
+                );
+            }
+        }
+        clock.observe(latest.sequence, latest.stored);
+        Ok(clock.now())
+    }
+
     async fn put_off_early_timers(&self) -> Result<()> {
         let timers = &self.timers;
         loop {
             while timers.early.lock().is_empty() {
                 timers.has_early.notified().await;
             }
-            let since_beat = timers.now_after(Duration::ZERO).as_nanos() % BEAT.as_nanos();
+            let since_beat = timers.clock.now().as_nanos() % BEAT.as_nanos();
             sleep(BEAT - Duration::from_nanos(since_beat as u64)).await;
             let (early, now) = (timers.early.lock().clone(), Instant::now());
             let count = early.len();
@@ -123,15 +128,14 @@ impl ConsumerSource {
     }
 
     /// Moves the retry on if it is due. Otherwise returns when it will be.
-    async fn time(&self, message: async_nats::Message) -> Result<Option<Instant>> {
+    async fn time(&self, message: async_nats::Message, now: Duration) -> Result<Option<Instant>> {
+        if is_blank(&message) {
+            return Ok(None);
+        }
         let ack_subject = message.reply.ok_or("JetStream sent a message that cannot be acked")?;
         let stamp =
             Stamp::parse(&ack_subject).ok_or("JetStream sent an ack subject of an unknown form")?;
-        let (now, mut headers) =
-            (self.timers.now_after(stamp.stored), wire::decode(message.headers.as_ref()));
-        if headers.is_empty() && message.payload.is_empty() {
-            return Ok(None);
-        }
+        let mut headers = wire::decode(message.headers.as_ref());
         let delay = headers
             .shift_remove(wire::DELAY)
             .and_then(|milliseconds| milliseconds.parse::<u32>().ok())
@@ -148,6 +152,10 @@ impl ConsumerSource {
             .await?;
         Ok(None)
     }
+}
+
+fn is_blank(message: &async_nats::Message) -> bool {
+    message.headers.is_none() && message.payload.is_empty()
 }
 
 fn put_off(delay: Duration) -> Bytes {

@@ -1,33 +1,10 @@
-//! What is particular to JetStream.
+//! Plain clients, awkward messages, names, and what is deleted under a running application.
 
-use async_nats::{Client, HeaderMap};
-use clove_runtime::nats::JetStream;
-use clove_runtime::{State, Tls};
-use clove_tests::support::*;
-use clove_tests::{Job, assert_contains};
+use async_nats::HeaderMap;
 use futures_util::StreamExt;
-use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 
-use crate::cli::{check_finds, check_passes};
-
-const BILLING: &str = "billing_orders_created_160cb2a0bc7304a9";
-
-async fn api(client: &Client, operation: &str, body: Value) -> Value {
-    let body = if body.is_null() { String::new() } else { body.to_string() };
-    let reply: Value = serde_json::from_slice(
-        &client.request(format!("$JS.API.{operation}"), body.into()).await.unwrap().payload,
-    )
-    .unwrap();
-    assert_eq!(reply["error"], Value::Null);
-    reply
-}
-
-async fn server() -> (Nats, Client) {
-    let nats = Nats::with_config("").await;
-    let client = async_nats::connect(nats.url()).await.unwrap();
-    (nats, client)
-}
+use super::*;
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
@@ -137,18 +114,6 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
     api(
         &plain,
         "STREAM.CREATE.THEIRS",
-        json!({"name": "THEIRS", "subjects": ["orders.paid", "work"]}),
-    )
-    .await;
-    assert_contains!(
-        boot(true, "jobs/billing").await.unwrap_err(),
-        "overlap",
-        "src/consumers/jobs.rs"
-    );
-    check_finds(&nats.url(), "jobs/billing", "overlap");
-    api(
-        &plain,
-        "STREAM.UPDATE.THEIRS",
         json!({"name": "THEIRS", "subjects": ["orders.*", "work"]}),
     )
     .await;
