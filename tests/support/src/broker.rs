@@ -1,7 +1,7 @@
 use super::{Nats, Process, Rabbit, Redis};
 
 /// A broker that keeps its data across a restart.
-#[expect(clippy::large_enum_variant)]
+#[allow(clippy::large_enum_variant)]
 pub enum Broker {
     Redis(Redis),
     Rabbit(Rabbit),
