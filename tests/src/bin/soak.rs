@@ -1,5 +1,5 @@
-//! Kills workers and cuts their links under load, then checks that every confirmed publish ended handled
-//! or dead-lettered in each subscription.
+//! Kills workers under load, and cuts their links or breaks a cluster's nodes. Then it checks that every
+//! confirmed publish ended handled or dead-lettered in each subscription.
 //!
 //! `cargo build --release -p clove-tests && target/release/soak --messages 1000000 --faults 100`
 
@@ -10,9 +10,11 @@ use clove_runtime::App;
 use clove_tests::support::*;
 use clove_tests::{Ctx, Job};
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use tokio::time::sleep;
 
 const CONSUMERS: [&str; 2] = ["jobs/parallel", "jobs/wide"];
+const REPLICAS: usize = 3;
 const TUNING: Tuning = Tuning { lease_ms: 3000, timeout_ms: 3000, max_deliveries: 10 };
 /// How long after a link's fault a message's first success can still go unacked: until a deadline notices.
 const FAULT_REACH_MS: u64 = 2 * TUNING.timeout_ms + 2000;
@@ -23,6 +25,9 @@ const ACK_LAG_MS: u64 = 2000;
 struct Options {
     #[arg(long, value_enum, default_value = "redis")]
     broker: Kind,
+    /// Three nodes, which lose their leader, restart and refuse writes, in place of faults on the links.
+    #[arg(long)]
+    cluster: bool,
     #[arg(long, default_value_t = 100_000)]
     messages: u32,
     #[arg(long, default_value_t = 10)]
@@ -33,6 +38,51 @@ struct Options {
     spacing: f64,
     #[arg(long, default_value_t = 1)]
     seed: u64,
+}
+
+enum Servers {
+    /// With a proxy for each replica.
+    One(Box<Broker>, Vec<Proxy>),
+    Three(Cluster),
+}
+
+impl Servers {
+    async fn start(options: &Options) -> Self {
+        if options.cluster {
+            return Self::Three(Cluster::start(options.broker).await);
+        }
+        let broker = Broker::start(options.broker).await;
+        let proxies = join_all((0..REPLICAS).map(|_| Proxy::to(broker.port()))).await;
+        Self::One(Box::new(broker), proxies)
+    }
+
+    /// For a replica, or for the publisher.
+    fn url_for(&self, replica: Option<usize>) -> String {
+        match (self, replica) {
+            (Self::One(broker, proxies), Some(replica)) => broker.url_via(proxies[replica].port),
+            (Self::One(broker, _), None) => broker.url(),
+            (Self::Three(cluster), _) => cluster.url(),
+        }
+    }
+
+    /// Breaks something for a while, and mends it.
+    async fn inject(&mut self, rng: &mut fastrand::Rng) {
+        match self {
+            Self::One(_, proxies) => {
+                let proxy = &proxies[rng.usize(..REPLICAS)];
+                proxy.set(rng.choice([Link::Cut, Link::BlackHole, Link::NoReplies]).unwrap());
+                sleep(ms(rng.u64(100..800))).await;
+                proxy.set(Link::Open);
+            }
+            Self::Three(cluster) => {
+                let restart = ClusterFault::PlannedRestart(rng.usize(..Cluster::NODES));
+                let faults = [ClusterFault::LeaderLost, restart, ClusterFault::WritesRefused];
+                let fault = rng.choice(faults).unwrap();
+                println!("{fault:?}");
+                cluster.inject(fault, async || sleep(ms(rng.u64(1000..5000))).await).await;
+            }
+        }
+    }
 }
 
 /// Of each hundred, about 5 fail once, 1 always fails, 1 is rejected and 2 are slow.
@@ -53,22 +103,20 @@ fn unix_ms() -> u64 {
 #[tokio::main(flavor = "current_thread")]
 async fn main() {
     let (options, began) = (Options::parse(), Instant::now());
-    let broker = Broker::start(options.broker).await;
+    let mut servers = Servers::start(&options).await;
     let workers =
         Workers::new(std::env::current_exe().unwrap().with_file_name("worker"), TUNING, &CONSUMERS);
     let mut replicas = Vec::new();
-    for _ in 0..3 {
-        let proxy = Proxy::to(broker.port()).await;
-        replicas.push((workers.start(&broker.url_via(proxy.port)).await, proxy));
+    for replica in 0..REPLICAS {
+        replicas.push(workers.start(&servers.url_for(Some(replica))).await);
     }
-    let app = producer(
-        Tuning { timeout_ms: 30_000, ..TUNING }.connect(&broker.url()).await.unwrap(),
-        &CONSUMERS,
-    )
-    .await;
+    let bus = Tuning { timeout_ms: 30_000, ..TUNING }.connect(&servers.url_for(None)).await;
+    let app = producer(bus.unwrap(), &CONSUMERS).await;
 
-    let (confirmed, (faults, memory)) =
-        tokio::join!(publish_all(&app, &options), inject_faults(&mut replicas, &options));
+    let (confirmed, (faults, memory)) = tokio::join!(
+        publish_all(&app, &options),
+        inject_faults(&mut servers, &mut replicas, &options)
+    );
     // Not every broker can say what it has pending, so the end is when all is accounted for, or when
     // nothing has happened for longer than any lease.
     let (mut journal_size, mut grew_at) = (0, Instant::now());
@@ -120,7 +168,8 @@ async fn publish_all(app: &App<Ctx>, options: &Options) -> Vec<bool> {
 
 /// Returns when each fault began and when its reach ended, and the largest worker's memory before each.
 async fn inject_faults(
-    replicas: &mut [(Process, Proxy)],
+    servers: &mut Servers,
+    replicas: &mut [Process],
     options: &Options,
 ) -> (Vec<(u64, u64)>, Vec<u64>) {
     let (mut rng, mut faults, mut memory) =
@@ -129,29 +178,21 @@ async fn inject_faults(
     clock.tick().await;
     for _ in 0..options.faults {
         clock.tick().await;
-        memory.extend(replicas.iter().filter_map(|(process, _)| process.memory_kib()).max());
-        let ((process, proxy), began) = (&mut replicas[rng.usize(..3)], unix_ms());
-        let faults_to_choose =
-            [None, None, Some(Link::Cut), Some(Link::BlackHole), Some(Link::NoReplies)];
-        let reach = match rng.choice(faults_to_choose).flatten() {
-            None => {
-                process.restart();
-                0
-            }
-            Some(fault) => {
-                proxy.set(fault);
-                sleep(ms(rng.u64(100..800))).await;
-                proxy.set(Link::Open);
-                FAULT_REACH_MS
-            }
-        };
-        faults.push((began, unix_ms() + reach));
+        memory.extend(replicas.iter().filter_map(Process::memory_kib).max());
+        let began = unix_ms();
+        if rng.u8(..10) < 3 {
+            replicas[rng.usize(..REPLICAS)].restart();
+            faults.push((began, unix_ms()));
+        } else {
+            servers.inject(&mut rng).await;
+            faults.push((began, unix_ms() + FAULT_REACH_MS));
+        }
         // One that was booting when its link failed has exited, as it should.
-        replicas.iter_mut().for_each(|(process, _)| {
-            if process.exited().is_some() {
-                process.restart()
+        for replica in replicas.iter_mut() {
+            if replica.exited().is_some() {
+                replica.restart();
             }
-        });
+        }
     }
     (faults, memory)
 }

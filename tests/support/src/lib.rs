@@ -2,6 +2,7 @@
 
 mod broker;
 mod certificates;
+mod cluster;
 mod fixture;
 mod http;
 mod logs;
@@ -17,6 +18,7 @@ use std::time::Duration;
 
 pub use broker::{Broker, Kind};
 pub use certificates::Certificates;
+pub use cluster::{Cluster, ClusterFault};
 pub use fixture::{Fixture, repository};
 pub use http::http;
 pub use logs::Logs;
