@@ -100,3 +100,27 @@ async fn a_slow_consumer_holds_only_what_it_runs() {
     })
     .await;
 }
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn few_are_read_ahead_when_a_backlog_turns_from_small_messages_to_large() {
+    let redis = Redis::start().await;
+    redis.call::<()>("XGROUP CREATE work parallel 0 MKSTREAM").await;
+    let script = r#"for n = 1, 3000 do redis.call('XADD', KEYS[1], '*', 'd', '{"n":' .. n .. '}') end
+        local large = '{"sleep_ms":600000,"padding":"' .. string.rep('x', 1048576) .. '"}'
+        for _ = 1, 100 do redis.call('XADD', KEYS[1], '*', 'd', large) end"#;
+    redis.send::<()>(redis::cmd("EVAL").arg(script).arg(1).arg("work")).await.unwrap();
+
+    let app = start_on(&redis, Tuning::patient().redis(), &["jobs/parallel"]).await;
+    app.ctx().journal.wait_for_runs(3004).await;
+    eventually("the small ones' acks", async || {
+        let pending: Vec<(String, String, u64, u32)> =
+            redis.call("XPENDING work parallel - + 1").await;
+        let oldest: Vec<(String, Vec<String>)> =
+            redis.call(&format!("XRANGE work {0} {0}", pending[0].0)).await;
+        oldest[0].1[1].len() > 1000
+    })
+    .await;
+    let read = redis.pending("work", "parallel").await.len();
+    assert!(read <= 40, "{read} large messages were read");
+}

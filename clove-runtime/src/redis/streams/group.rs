@@ -10,6 +10,9 @@ use crate::redis::link::{Script, script};
 static JOIN: Script = script!("scripts/mark.lua", "scripts/join.lua");
 static SCAN: Script = script!("scripts/scan.lua");
 
+/// The reply of `scan.lua`.
+type Scan = (u8, EntryId, bool, Option<EntryId>, usize);
+
 /// What this process knows of the group's progress.
 #[derive(Default)]
 pub(super) struct Position {
@@ -20,6 +23,8 @@ pub(super) struct Position {
     /// Everything on the channel up to here is finished, or held by this process. `None` while that
     /// is true of all that was delivered.
     finished: Option<EntryId>,
+    /// The size of the channel's newest entry, if it was unread at the latest scan.
+    pub(super) newest_unread_bytes: usize,
 }
 
 impl Position {
@@ -88,13 +93,14 @@ impl StreamSource {
     pub(super) async fn scan(&self) -> Result<bool, Fault> {
         let keys = [&self.keys.stream, &self.keys.retry];
         let claim_idle = self.bus.options.claim_idle.as_millis();
-        let (claimable, delivered, shared, oldest): (u8, EntryId, bool, Option<EntryId>) = self
+        let (claimable, delivered, shared, oldest, bytes): Scan = self
             .bus
             .link
             .run(&SCAN, 2, |command| self.identify(command.arg(&keys)).arg(claim_idle))
             .await?;
         let mut position = self.position.lock();
         position.delivered = delivered;
+        position.newest_unread_bytes = bytes;
         position.finished = shared.then(|| oldest.map_or(delivered, EntryId::previous));
         Ok(claimable > 0)
     }

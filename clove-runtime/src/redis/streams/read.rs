@@ -19,6 +19,11 @@ use crate::redis::server::Connection;
 const MAX_COUNT: usize = 256;
 /// With a backlog, Redis prepares the next replies while this process parses one.
 const MAX_READS_IN_FLIGHT: usize = 4;
+/// Redis limits a read by count alone. So while large entries lie ahead, the reads in flight ask for
+/// as many of those as fit in this.
+const MAX_BYTES_IN_FLIGHT: usize = 32 * 1024 * 1024;
+/// One huge entry must not bring a long backlog of small ones to a crawl.
+const MIN_ENTRIES_IN_FLIGHT: usize = 16;
 /// The least time that a reply gets, however short the block timeout is.
 const MIN_PATIENCE: Duration = Duration::from_millis(500);
 
@@ -73,8 +78,9 @@ impl StreamSource {
             if must_look && reads.is_empty() {
                 self.look_for_lost_reads(inbox).await?;
             }
-            let may_read = reads.is_empty()
-                || (has_backlog && !must_look && reads.len() < MAX_READS_IN_FLIGHT);
+            let max_count = self.max_entries_in_flight().saturating_sub(requested).min(MAX_COUNT);
+            let may_overlap = has_backlog && !must_look && max_count > 0;
+            let may_read = reads.is_empty() || (may_overlap && reads.len() < MAX_READS_IN_FLIGHT);
             tokio::select! {
                 biased;
                 Some((count, reply)) = reads.next() => {
@@ -91,12 +97,17 @@ impl StreamSource {
                     }
                 }
                 room = inbox.room(requested), if may_read => {
-                    let (count, connection, block) = (room.min(MAX_COUNT), connection.clone(), !has_backlog);
+                    let (count, connection, block) = (room.min(max_count), connection.clone(), !has_backlog);
                     requested += count;
                     reads.push_back(async move { (count, self.request(connection, count, block).await) });
                 }
             }
         }
+    }
+
+    fn max_entries_in_flight(&self) -> usize {
+        let size = self.position.lock().newest_unread_bytes.max(1);
+        (MAX_BYTES_IN_FLIGHT / size).max(MIN_ENTRIES_IN_FLIGHT)
     }
 
     async fn request(

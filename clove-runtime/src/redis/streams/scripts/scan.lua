@@ -1,5 +1,5 @@
--- Returns whether anything can be claimed, the group's last delivered id, and, if others have a part
--- in the group, the oldest id that may be unfinished.
+-- Returns whether anything can be claimed, the group's last delivered id, whether others have a part in
+-- the group and if so the oldest id that may be unfinished, and the bytes of the newest unread entry.
 -- KEYS: channel, retry. ARGV: group, consumer, claim_idle.
 local claimable = 0
 for _, key in ipairs(KEYS) do
@@ -16,4 +16,7 @@ for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', KEYS[1], ARGV[1])) do
   shared = shared or consumer[2] ~= ARGV[2]
 end
 local oldest = shared and redis.call('XPENDING', KEYS[1], ARGV[1])[2]
-return { claimable, delivered, shared and 1 or 0, oldest }
+
+local newest, bytes = redis.call('XREVRANGE', KEYS[1], '+', '(' .. delivered, 'COUNT', 1)[1], 0
+for _, value in ipairs(newest and newest[2] or {}) do bytes = bytes + #value end
+return { claimable, delivered, shared and 1 or 0, oldest, bytes }
