@@ -26,6 +26,7 @@ async fn what_is_published_first_waits_for_the_first_applications_subscriptions(
         publish(&publisher, CHANNEL, (0..10).map(Job::new)).await;
         for consumer in ["jobs/billing", "jobs/email"] {
             let app = start_on(&redis, streams(), &[consumer]).await;
+            app.ctx().journal.wait_for_success(9).await;
             wait_until_settled(&app).await;
             assert_eq!(app.ctx().journal.started(), Vec::from_iter(0..10), "{consumer}, {loss}");
             app.shutdown().await;
@@ -46,7 +47,8 @@ async fn a_later_subscription_and_a_foreign_stream_start_at_new_messages() {
     let app = start_on(&redis, streams(), &["jobs/billing", "jobs/parallel"]).await;
     publish(&app, CHANNEL, [Job::new(100)]).await;
     publish(&app, "work", [Job::new(101)]).await;
-    wait_until_settled(&app).await;
+    app.ctx().journal.wait_for_success(100).await;
+    app.ctx().journal.wait_for_success(101).await;
     assert_eq!(sorted(app.ctx().journal.started()), [100, 101]);
     assert_contains!(logs.text(), "skips the 7 ", "skips the 5 ");
 }
@@ -57,6 +59,7 @@ async fn a_channel_that_lost_every_subscription_replays_nothing_handled() {
     let redis = Redis::start().await;
     let first = start_on(&redis, streams(), &["jobs/billing"]).await;
     publish(&first, CHANNEL, [Job::new(1)]).await;
+    first.ctx().journal.wait_for_success(1).await;
     wait_until_settled(&first).await;
     first.shutdown().await;
     for group in ["billing", "email"] {
@@ -81,6 +84,7 @@ async fn a_stopped_subscription_misses_nothing_after_its_stream_is_deleted() {
     billing.ctx().journal.wait_for_success(1).await;
 
     let email = start_on(&redis, streams(), &["jobs/email"]).await;
+    email.ctx().journal.wait_for_success(1).await;
     wait_until_settled(&email).await;
     assert_eq!(email.ctx().journal.started(), [1]);
 }
