@@ -7,16 +7,7 @@ use schemars::{JsonSchema, Schema, SchemaGenerator};
 use serde_json::{Map, Value, json};
 
 use crate::AppBuilder;
-use crate::app::consumers;
-use crate::context::Application;
-
-/// What a consumer adds to the document.
-pub struct Description {
-    /// The handler's doc comment.
-    pub docs: &'static str,
-    /// The payload's schema, if it has one.
-    pub schema: fn(&mut SchemaGenerator) -> Option<Schema>,
-}
+use crate::app::{Application, consumers};
 
 /// `Probe::<T>::new().schema(..)` finds the inherent method if `T` has a schema, and else the trait's.
 pub struct Probe<T>(pub PhantomData<T>);

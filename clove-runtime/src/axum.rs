@@ -15,8 +15,8 @@ use tokio::net::TcpListener;
 use tower_layer::Layer;
 use tower_service::Service;
 
-use crate::app::Task;
-use crate::context::{Application, Lifetime, open_scope};
+use crate::app::{Application, Task};
+use crate::context::{Lifetime, open_scope};
 use crate::{App, AppBuilder, Trigger};
 
 impl<C: Application> AppBuilder<C> {

@@ -31,6 +31,11 @@ impl Error {
         self.chain().find_map(|cause| cause.downcast_ref())
     }
 
+    /// Puts what was being done in front. The error stays in the chain of causes.
+    pub fn context(self, doing: impl fmt::Display) -> Self {
+        Context { doing: doing.to_string(), source: self.0 }.into()
+    }
+
     pub(crate) fn reject_reason(&self) -> Option<&str> {
         self.find::<Marker>()
             .filter(|marker| marker.delay.is_none())
@@ -80,6 +85,24 @@ impl fmt::Display for Error {
 impl fmt::Debug for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         fmt::Display::fmt(self, f)
+    }
+}
+
+#[derive(Debug)]
+struct Context {
+    doing: String,
+    source: BoxError,
+}
+
+impl fmt::Display for Context {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.doing)
+    }
+}
+
+impl StdError for Context {
+    fn source(&self) -> Option<&(dyn StdError + 'static)> {
+        Some(&*self.source)
     }
 }
 

@@ -8,8 +8,11 @@ use std::time::SystemTime;
 use parking_lot::Mutex;
 use serde::Serialize;
 
-use crate::adapter::{LogLimit, Subscription};
+use crate::log_limit::LogLimit;
+use crate::subscription::Subscription;
 use crate::text;
+
+const MAX_DETAILS: usize = 4;
 
 /// One subscription's row in [`App::health`](crate::App::health).
 #[derive(Clone, Debug, Serialize)]
@@ -41,15 +44,15 @@ pub enum State {
     Consuming,
     /// The broker cannot be reached, or refuses what consuming needs. Clove keeps trying.
     Reconnecting,
-    /// It has not been started, or it has been shut down.
+    /// It has not been started, it has been shut down, or one of its tasks has died.
     Stopped,
 }
 
 /// The live record behind a [`Health`] row.
 pub(crate) struct Status {
     row: Mutex<Health>,
-    troubles: Mutex<BTreeMap<u64, String>>,
-    next_trouble: AtomicU64,
+    problems: Mutex<BTreeMap<u64, String>>,
+    next_problem: AtomicU64,
     log: LogLimit,
 }
 
@@ -66,34 +69,57 @@ impl Status {
         };
         Arc::new(Self {
             row: Mutex::new(row),
-            troubles: Mutex::default(),
-            next_trouble: AtomicU64::new(0),
+            problems: Mutex::default(),
+            next_problem: AtomicU64::new(0),
             log: LogLimit::for_consumer(consumer),
         })
     }
 
-    /// Returns the state that it replaces.
-    pub(crate) fn set(&self, state: State, detail: Option<&str>) -> State {
+    pub(crate) fn start(&self) {
+        self.row.lock().set(State::Consuming, None);
+    }
+
+    /// After this, the connection no longer matters.
+    pub(crate) fn stop(&self, detail: &str) {
+        self.row.lock().set(State::Stopped, Some(detail));
+    }
+
+    pub(crate) fn connected(&self) {
         let mut row = self.row.lock();
-        if row.state != state {
-            row.since = SystemTime::now();
+        if row.state == State::Reconnecting {
+            row.set(State::Consuming, None);
+            let Health { bus, consumer, .. } = row.clone();
+            drop(row);
+            tracing::info!(bus, consumer, "consuming again");
         }
-        row.detail = detail.map(text::bounded);
-        std::mem::replace(&mut row.state, state)
+    }
+
+    /// Returns whether it was connected until now.
+    pub(crate) fn disconnected(&self, cause: &str) -> bool {
+        let mut row = self.row.lock();
+        let before = row.state;
+        if before == State::Stopped {
+            return false;
+        }
+        row.set(State::Reconnecting, Some(cause));
+        drop(row);
+        self.warn(&format!("reconnecting: {cause}"));
+        before != State::Reconnecting
     }
 
     pub(crate) fn row(&self) -> Health {
         let mut row = self.row.lock().clone();
-        let mut details: Vec<String> = row.detail.take().into_iter().collect();
-        for trouble in self.troubles.lock().values() {
-            if details.len() < 4 && !details.contains(trouble) {
-                details.push(trouble.clone());
+        let mut details = Vec::from_iter(row.detail.take());
+        for problem in self.problems.lock().values() {
+            if details.len() < MAX_DETAILS && !details.contains(problem) {
+                details.push(problem.clone());
             }
         }
         row.detail = (!details.is_empty()).then(|| details.join("; "));
         row
     }
 
+    /// Logs `problem`, at a bounded rate.
     pub(crate) fn warn(&self, problem: &str) {
         if let Some(suppressed) = self.log.admit() {
             let Health { bus, consumer, .. } = self.row.lock().clone();
@@ -103,22 +129,59 @@ impl Status {
     }
 
     /// Shows `problem` in the row's detail until the result is dropped.
-    pub(crate) fn show(self: &Arc<Self>, problem: &str) -> Trouble {
-        let id = self.next_trouble.fetch_add(1, Ordering::Relaxed);
-        self.troubles.lock().insert(id, text::bounded(problem));
-        Trouble { status: Arc::clone(self), id }
+    pub(crate) fn show(self: &Arc<Self>, problem: &str) -> HealthGuard {
+        let id = self.next_problem.fetch_add(1, Ordering::Relaxed);
+        self.problems.lock().insert(id, text::bounded(problem));
+        HealthGuard { status: Arc::clone(self), id }
+    }
+
+    /// [`warn`](Self::warn) and [`show`](Self::show).
+    pub(crate) fn report(self: &Arc<Self>, problem: &str) -> HealthGuard {
+        self.warn(problem);
+        self.show(problem)
     }
 }
 
-/// A problem that a subscription's health shows for as long as this value lives.
+impl Health {
+    fn set(&mut self, state: State, detail: Option<&str>) {
+        if self.state != state {
+            self.since = SystemTime::now();
+        }
+        self.state = state;
+        self.detail = detail.map(text::bounded);
+    }
+}
+
+/// Keeps a problem in a subscription's health for as long as it lives.
 #[must_use = "the problem leaves the health report when this is dropped"]
-pub struct Trouble {
+pub struct HealthGuard {
     status: Arc<Status>,
     id: u64,
 }
 
-impl Drop for Trouble {
+impl Drop for HealthGuard {
     fn drop(&mut self) {
-        self.status.troubles.lock().remove(&self.id);
+        self.status.problems.lock().remove(&self.id);
+    }
+}
+
+/// The first failure that only a restart can mend. Clones are the same.
+#[derive(Clone, Default)]
+pub(crate) struct Fatal(tokio::sync::watch::Sender<Option<String>>);
+
+impl Fatal {
+    pub(crate) fn set(&self, failure: String) {
+        self.0.send_modify(|first| {
+            first.get_or_insert(failure);
+        });
+    }
+
+    pub(crate) fn get(&self) -> Option<String> {
+        self.0.borrow().clone()
+    }
+
+    pub(crate) async fn wait(&self) {
+        // It fails only when every sender is gone, and this is one.
+        let _ = self.0.subscribe().wait_for(Option::is_some).await;
     }
 }

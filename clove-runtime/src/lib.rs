@@ -18,13 +18,13 @@
 //! | `conformance` | The test suite for [adapters](adapter) |
 
 pub mod adapter;
-#[cfg(feature = "amqp")]
-pub mod amqp;
 mod app;
 #[cfg(feature = "asyncapi")]
 mod asyncapi;
 #[cfg(feature = "axum")]
 pub mod axum;
+mod broker_error;
+mod buses;
 mod channel;
 #[cfg(feature = "cli")]
 mod cli;
@@ -36,17 +36,15 @@ mod dead_letter;
 mod delivery;
 mod engine;
 mod error;
+mod feature_macros;
 mod health;
-pub mod memory;
+mod log_limit;
 mod message;
-#[cfg(feature = "nats")]
-pub mod nats;
 mod outcome;
+mod outgoing;
 mod publish;
-#[cfg(feature = "redis")]
-pub mod redis;
 mod retry;
-mod switches;
+mod subscription;
 mod telemetry;
 mod text;
 
@@ -56,6 +54,15 @@ pub use adapter::{BoxBus, Bus, Capabilities, Retries};
 pub use app::{App, AppBuilder, BootError, Dispatch, HarnessError, Location, Override, Problem};
 #[cfg(feature = "dead-letters")]
 pub use app::{DeadLetters, SubscriptionStatus};
+pub use broker_error::{BrokerError, BrokerErrorKind, PublishError};
+#[cfg(feature = "amqp")]
+pub use buses::amqp;
+pub use buses::memory;
+pub use buses::memory::MemoryBus;
+#[cfg(feature = "nats")]
+pub use buses::nats;
+#[cfg(feature = "redis")]
+pub use buses::redis;
 pub use channel::{Channel, ChannelFor};
 pub use clove_macros::{bus, consumer, di, service};
 #[cfg(feature = "msgpack")]
@@ -66,10 +73,9 @@ pub use dead_letter::DeadLetter;
 pub use delivery::BatchError;
 pub use error::{Error, Reject, Result, RetryAfter, reject, retry_after};
 pub use health::{Health, State};
-pub use memory::MemoryBus;
 pub use message::{Headers, Message};
 pub use outcome::Outcome;
-pub use publish::{Publish, PublishError, Publisher};
+pub use publish::{Publish, Publisher};
 
 /// What most files of an application import.
 pub mod prelude {
@@ -103,20 +109,20 @@ macro_rules! app {
 /// What generated code calls. Not a public interface.
 #[doc(hidden)]
 pub mod __private {
-    pub use crate::app::Boot;
     #[cfg(feature = "asyncapi")]
-    pub use crate::asyncapi::{Description, NoSchema, Probe};
+    pub use crate::app::Description;
+    pub use crate::app::{Application, Boot, HandlerResult, Registration};
+    #[cfg(feature = "asyncapi")]
+    pub use crate::asyncapi::{NoSchema, Probe};
     #[cfg(feature = "axum")]
     pub use crate::axum::__private as axum;
     pub use crate::channel::{bare_channel, consumed_as};
     pub use crate::codec::validate::*;
     pub use crate::codec::{Encode, Format, Payload};
-    pub use crate::context::{
-        Application, Lifetime, Needs, Provides, Scopes, open_scope, slot_key,
-    };
-    pub use crate::delivery::{BatchPolicy, HandlerResult, Input, Registration};
+    pub use crate::context::{Context, Lifetime, Needs, Provides, Scopes, open_scope, slot_key};
+    pub use crate::delivery::{BatchPolicy, Input};
+    pub use crate::feature_macros::*;
     pub use crate::retry::{Backoff, RetryPolicy};
-    pub use crate::switches::*;
     pub use crate::{
         AppBuilder, BoxBus, Bus, ContextError, Error, Hooks, Location, Message, Override,
         Publisher, Result, Scope, Trigger,

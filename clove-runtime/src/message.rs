@@ -6,13 +6,16 @@ use std::time::SystemTime;
 use bytes::Bytes;
 use smol_str::SmolStr;
 
-use crate::adapter::Subscription;
+use crate::subscription::Subscription;
 
 /// Header names and values, in the order that they were set.
 pub type Headers = indexmap::IndexMap<String, String>;
 
 /// The header that carries the number of the coming attempt: 2 on the first retry.
 pub const ATTEMPT_HEADER: &str = "x-clove-attempt";
+
+/// On a copy: how many deliveries the message had without a verdict before it was copied.
+const DELIVERIES_HEADER: &str = "x-clove-deliveries";
 
 const RESERVED_PREFIX: &str = "x-clove-";
 
@@ -36,6 +39,10 @@ pub struct Message {
     headers: Option<Arc<Headers>>,
     timestamp: Option<SystemTime>,
     failures: u32,
+    /// The broker's count, from 1.
+    delivery_count: u32,
+    /// What [`DELIVERIES_HEADER`] said.
+    earlier_deliveries: Option<u16>,
     extra_size: u32,
 }
 
@@ -99,6 +106,8 @@ impl Message {
             headers: None,
             timestamp: None,
             failures: 0,
+            delivery_count: 1,
+            earlier_deliveries: None,
             extra_size: 0,
         }
     }
@@ -134,8 +143,15 @@ impl Message {
     pub fn with_headers(mut self, mut headers: Headers) -> Self {
         let attempt = headers.get(ATTEMPT_HEADER).and_then(|it| it.parse::<u32>().ok());
         self.failures = attempt.map_or(0, |attempt| attempt.saturating_sub(1));
+        self.earlier_deliveries = headers.get(DELIVERIES_HEADER).and_then(|it| it.parse().ok());
         headers.retain(|name, _| !is_reserved(name));
         self.headers = (!headers.is_empty()).then(|| Arc::new(headers));
+        self
+    }
+
+    /// Sets how often the broker has delivered this stored message, this time included.
+    pub fn with_delivery_count(mut self, count: u32) -> Self {
+        self.delivery_count = count.max(1);
         self
     }
 
@@ -145,23 +161,49 @@ impl Message {
         self
     }
 
-    pub(crate) fn with_failures(mut self, failures: u32) -> Self {
+    /// Sets how many runs of the handler have failed, as for a redrive.
+    pub fn with_failures(mut self, failures: u32) -> Self {
         self.failures = failures;
         self
     }
 
-    pub(crate) fn shared_id(&self) -> Option<SmolStr> {
-        self.id.clone()
-    }
-
     /// About how many bytes the message holds.
-    pub(crate) fn size(&self) -> usize {
+    pub fn size(&self) -> usize {
         let headers = self.headers.iter().flat_map(|headers| headers.iter());
         let names = self.id().map_or(0, str::len) + self.key().map_or(0, str::len);
         self.body.len()
             + names
             + self.extra_size as usize
             + headers.map(|(name, value)| name.len() + value.len()).sum::<usize>()
+    }
+}
+
+/// For the engine.
+impl Message {
+    pub(crate) fn shared_id(&self) -> Option<SmolStr> {
+        self.id.clone()
+    }
+
+    /// Deliveries since the last verdict, this one included, across the copies made meanwhile.
+    pub(crate) fn deliveries(&self) -> u32 {
+        self.delivery_count.saturating_add(self.earlier_deliveries.unwrap_or(0).into())
+    }
+
+    /// For a copy that does not say how many deliveries came before it.
+    pub(crate) fn assume_earlier_deliveries(&mut self, count: u32) {
+        self.earlier_deliveries.get_or_insert(count.try_into().unwrap_or(u16::MAX));
+    }
+
+    /// The producer's headers, and the reserved ones that [`with_headers`](Self::with_headers) reads.
+    pub(crate) fn headers_for_copy(&self, failures: u32, deliveries: Option<u32>) -> Headers {
+        let mut headers = self.headers().clone();
+        if failures > 0 {
+            headers.insert(ATTEMPT_HEADER.to_owned(), failures.saturating_add(1).to_string());
+        }
+        if let Some(deliveries) = deliveries {
+            headers.insert(DELIVERIES_HEADER.to_owned(), deliveries.to_string());
+        }
+        headers
     }
 }
 

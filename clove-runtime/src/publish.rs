@@ -1,8 +1,8 @@
 //! Publishing: what `ctx.bus.<name>` can do.
 
+use std::fmt;
 use std::future::{IntoFuture, Ready, ready};
 use std::sync::Arc;
-use std::{error, fmt};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, Either};
@@ -12,24 +12,35 @@ use crate::adapter::Outgoing;
 use crate::codec::Encode;
 use crate::message::is_reserved;
 use crate::telemetry::{self, PublishMeters};
-use crate::{BoxBus, ChannelFor, text};
+use crate::{BoxBus, ChannelFor, PublishError};
 
 /// The most bytes in a message's channel, id, key and headers together.
 const MAX_METADATA: usize = 32 * 1024;
 
-/// The publishing side of one bus. Cheap to clone.
+/// The publishing side of one bus: `ctx.bus.<name>`. Cheap to clone.
+///
+/// ```
+/// # async fn example(events: &clove_runtime::Publisher) -> clove_runtime::Result<()> {
+/// let published = events.publish("orders.created", &[1, 2]).key("account-7").id("order-1").await;
+/// match published {
+///     Ok(()) => println!("the broker has it"),
+///     Err(error) if error.is_outcome_unknown() => println!("sending it again may repeat it"),
+///     Err(error) => return Err(error.into()),
+/// }
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
-pub struct Publisher(Arc<Outlet>);
+pub struct Publisher(Arc<Shared>);
 
-struct Outlet {
+struct Shared {
     name: &'static str,
-    bus: Arc<BoxBus>,
+    bus: BoxBus,
     meters: PublishMeters,
 }
 
 impl Publisher {
-    pub(crate) fn new(name: &'static str, bus: Arc<BoxBus>) -> Self {
-        Self(Arc::new(Outlet { name, bus, meters: PublishMeters::default() }))
+    pub(crate) fn new(name: &'static str, bus: BoxBus) -> Self {
+        Self(Arc::new(Shared { name, bus, meters: PublishMeters::default() }))
     }
 
     pub(crate) fn bus(&self) -> &BoxBus {
@@ -54,11 +65,11 @@ impl Publisher {
     }
 
     fn prepare(&self, channel: &str, body: Result<Bytes, String>) -> Publish<'_> {
-        let (body, flaw) = match body {
+        let (body, problem) = match body {
             Ok(body) => (body, None),
-            Err(flaw) => (Bytes::new(), Some(flaw)),
+            Err(problem) => (Bytes::new(), Some(problem)),
         };
-        Publish { outlet: &self.0, message: Outgoing::new(channel, body), flaw }
+        Publish { publisher: &self.0, message: Outgoing::new(channel, body), problem }
     }
 }
 
@@ -71,9 +82,9 @@ impl fmt::Debug for Publisher {
 /// A message that is ready to go. Awaiting it sends it, and ends when the broker has it.
 #[must_use = "nothing is published until this is awaited"]
 pub struct Publish<'a> {
-    outlet: &'a Outlet,
+    publisher: &'a Shared,
     message: Outgoing,
-    flaw: Option<String>,
+    problem: Option<String>,
 }
 
 impl Publish<'_> {
@@ -93,7 +104,7 @@ impl Publish<'_> {
     pub fn header(mut self, name: impl Into<String>, value: impl Into<String>) -> Self {
         let name = name.into();
         if is_reserved(&name) {
-            self.flaw = Some(format!(
+            self.problem = Some(format!(
                 "the header {name:?} is reserved: choose a name that does not begin \"x-clove-\""
             ));
         }
@@ -101,16 +112,16 @@ impl Publish<'_> {
         self
     }
 
-    fn take_flaw(&mut self) -> Option<String> {
+    fn take_problem(&mut self) -> Option<String> {
         let metadata = self.message.metadata_len();
-        if self.message.channel.is_empty() {
+        if self.message.channel().is_empty() {
             Some("the channel's name is empty".to_owned())
         } else if metadata > MAX_METADATA {
             Some(format!(
                 "the channel, id, key and headers take {metadata} bytes, over the limit of {MAX_METADATA}"
             ))
         } else {
-            self.flaw.take()
+            self.problem.take()
         }
     }
 }
@@ -120,85 +131,23 @@ impl<'a> IntoFuture for Publish<'a> {
     type IntoFuture = Either<BoxFuture<'a, Self::Output>, Ready<Self::Output>>;
 
     fn into_future(mut self) -> Self::IntoFuture {
-        let (flaw, Outlet { name, bus, meters }, mut message) =
-            (self.take_flaw(), self.outlet, self.message);
-        if let Some(flaw) = flaw {
-            let refused = Err(PublishError::invalid(message.channel(), flaw));
+        let problem = self.take_problem();
+        let Shared { name, bus, meters } = self.publisher;
+        let mut message = self.message;
+        if let Some(problem) = problem {
+            let refused = Err(PublishError::invalid(message.channel(), problem));
             meters.count(name, &refused);
             return Either::Right(ready(refused));
         }
         if !cfg!(any(feature = "metrics", feature = "otel")) {
-            return Either::Left(bus.adapter.publish(message));
+            return Either::Left(bus.adapter.publish_boxed(message));
         }
-        let span = telemetry::publish_span(bus, &mut message);
+        let span = telemetry::publish_span(bus.features.system, bus.features.headers, &mut message);
         let observed = async move {
-            let result = bus.adapter.publish(message).await;
+            let result = bus.adapter.publish_boxed(message).await;
             meters.count(name, &result);
             result.inspect_err(|_| telemetry::mark_failed("unconfirmed"))
         };
         Either::Left(Box::pin(observed.instrument(span)))
     }
 }
-
-/// A publish that the broker did not confirm.
-#[derive(Clone)]
-pub struct PublishError {
-    kind: Kind,
-    text: String,
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Kind {
-    Invalid,
-    NotStored,
-    Unknown,
-}
-
-impl PublishError {
-    /// The message can never be published as it is.
-    pub fn invalid(channel: &str, cause: impl fmt::Display) -> Self {
-        Self::new(Kind::Invalid, format!("cannot publish to {channel:?}: {cause}"))
-    }
-
-    /// The broker certainly does not have the message.
-    pub fn not_stored(channel: &str, cause: impl fmt::Display) -> Self {
-        Self::new(Kind::NotStored, format!("the message to {channel:?} was not published: {cause}"))
-    }
-
-    /// The message was sent, and no answer came.
-    pub fn unknown(channel: &str, cause: impl fmt::Display) -> Self {
-        Self::new(
-            Kind::Unknown,
-            format!("the outcome of the publish to {channel:?} is unknown: {cause}"),
-        )
-    }
-
-    fn new(kind: Kind, text: String) -> Self {
-        Self { kind, text: text::bounded(&text) }
-    }
-
-    /// Whether the broker may have the message all the same, so that sending it again may deliver
-    /// it twice.
-    pub fn is_outcome_unknown(&self) -> bool {
-        self.kind == Kind::Unknown
-    }
-
-    /// Whether the fault is in the message, so that sending it again cannot help.
-    pub fn is_invalid(&self) -> bool {
-        self.kind == Kind::Invalid
-    }
-}
-
-impl fmt::Display for PublishError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
-    }
-}
-
-impl fmt::Debug for PublishError {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.text)
-    }
-}
-
-impl error::Error for PublishError {}

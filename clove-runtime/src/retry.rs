@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::message::ATTEMPT_HEADER;
 use crate::{Error, Message, Outcome, text};
 
 const LONGEST_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -44,8 +43,7 @@ impl RetryPolicy {
             );
             return Outcome::Reject { reason: text::bounded(&reason), failures };
         }
-        let mut headers = message.headers().clone();
-        headers.insert(ATTEMPT_HEADER.to_owned(), (failures + 1).to_string());
+        let headers = message.headers_for_copy(failures, None);
         Outcome::Retry { subscription, delay, headers, failures }
     }
 }

@@ -13,6 +13,8 @@ pub struct Job {
     /// With this, those attempts ask for a retry after so many seconds.
     pub retry_after: Option<u64>,
     pub sleep_ms: u64,
+    /// Like `sleep_ms`, and keeps its thread.
+    pub block_ms: u64,
     pub rejects: bool,
     pub panics: bool,
     pub kills_process: bool,
@@ -44,6 +46,9 @@ impl Job {
         }
         if self.sleep_ms > 0 {
             tokio::time::sleep(Duration::from_millis(self.sleep_ms)).await;
+        }
+        if self.block_ms > 0 {
+            std::thread::sleep(Duration::from_millis(self.block_ms));
         }
         if self.kills_process {
             rustix::process::kill_process(

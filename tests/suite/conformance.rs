@@ -5,7 +5,9 @@ use std::future::ready;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use clove_runtime::adapter::{BoxSource, Delivery, Inbox, Outgoing, Source, Subscription};
+use clove_runtime::adapter::{
+    BoxSource, Delivery, Inbox, Outgoing, Release, Source, Subscription, Terms,
+};
 use clove_runtime::conformance::Suite;
 use clove_runtime::{
     Bus, Capabilities, Headers, MemoryBus, Message, PublishError, Result, Retries,
@@ -186,8 +188,8 @@ impl Source for ToySource {
         self.ack(&[delivery.receipt]).await
     }
 
-    fn lease(&self) -> Option<Duration> {
-        Some(LEASE)
+    fn terms(&self) -> Terms {
+        Terms::default().lease(LEASE).release(Release::Free)
     }
 
     async fn renew(&self, receipts: &[u64]) -> Result<()> {
@@ -197,8 +199,8 @@ impl Source for ToySource {
         Ok(())
     }
 
-    async fn release(&self, receipts: &[u64]) -> Result<()> {
-        self.hide(receipts, Duration::ZERO);
+    async fn release(&self, deliveries: &[Delivery<u64>]) -> Result<()> {
+        self.hide(&Vec::from_iter(deliveries.iter().map(|it| it.receipt)), Duration::ZERO);
         Ok(())
     }
 }

@@ -206,7 +206,7 @@ async fn a_retry_that_came_due_without_its_queue_is_handled_at_the_next_start() 
     app.shutdown().await;
     plain.queue_delete(retry_queue.into(), QueueDeleteOptions::default()).await.unwrap();
 
-    let ours = format!("1.{:016x}", clove_runtime::adapter::stable_hash(retry_queue));
+    let ours = format!("1.{:016x}", retry_queue.len());
     for (key, body) in [("1.gone", r#"{"n":1}"#), (&ours, r#"{"n":2}"#)] {
         let (exit, options) = ("clove.delay.exit".into(), BasicPublishOptions::default());
         let sent =

@@ -17,7 +17,6 @@ pub(crate) fn context(found: &Found, order: &[usize]) -> String {
     let (boot, make_eager) = (boot::body(&factories), scoped::make_eager(&factories));
     let application = quote! {
         impl rt::Application for Ctx {
-            type Values = Values;
             type Overrides = Overrides;
             const PACKAGE: (&str, &str) = (env!("CARGO_PKG_NAME"), env!("CARGO_PKG_VERSION"));
             const HAS_REQUEST_VALUES: bool = #has_request_values;
@@ -29,6 +28,11 @@ pub(crate) fn context(found: &Found, order: &[usize]) -> String {
             async fn boot(overrides: Overrides, boot: &mut rt::Boot) -> Option<Self> {
                 #boot
             }
+        }
+
+        impl rt::Context for Ctx {
+            type Values = Values;
+
             fn scopes(&self) -> &rt::Scopes<Values> {
                 &self.__scopes
             }

@@ -1,25 +1,47 @@
-//! The optional part of the contract: what an operator can see and change.
+//! What an operator can see and change on a bus.
 
+use futures_util::future::BoxFuture;
 use serde::Serialize;
 
-use super::Subscription;
-use crate::DeadLetter;
+use crate::subscription::Subscription;
+use crate::{DeadLetter, Result};
 
-/// Decides the fate of each letter in [`Bus::visit_dead_letters`](super::Bus::visit_dead_letters).
-pub type Decide<'a> = &'a mut (dyn FnMut(&Subscription, DeadLetter) -> Fate + Send);
+/// A bus's counts and dead letters. None of it may disturb consuming, or create a subscription.
+pub trait Admin: Send + Sync {
+    /// What the broker holds for a subscription. Its cost must not grow with the counts.
+    fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>>;
 
-/// What an adapter does with a dead letter that it has shown.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
-    /// Leave it.
-    Keep,
-    /// Deliver it to its own subscription alone, with no failures and all else unchanged. Remove the
-    /// letter only once that is safe.
-    Redrive,
-    /// Remove it.
-    Purge,
-    /// Leave it, and show no more.
-    Stop,
+    /// Cursors that together cover the letters of these subscriptions that are dead now. Clove uses
+    /// one at a time, and may not get to all of them.
+    fn dead_letters<'a>(
+        &'a self,
+        subscriptions: &'a [Subscription],
+    ) -> BoxFuture<'a, Result<Vec<Box<dyn Cursor + 'a>>>>;
+
+    /// Fails as subscribing would over what the broker has or lacks, and changes nothing. The `check`
+    /// command calls it.
+    fn inspect<'a>(&'a self, _subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
+}
+
+/// One pass over dead letters, oldest first if the broker keeps an order. Dropping it loses none.
+pub trait Cursor: Send {
+    /// Up to `limit` more letters, each with its subscription. Empty only at the end.
+    fn next_page(&mut self, limit: usize)
+    -> BoxFuture<'_, Result<Vec<(Subscription, DeadLetter)>>>;
+
+    /// Delivers the letters at these positions of the last page, each to its own subscription alone,
+    /// with no failures and all else unchanged. A letter is removed only once that is safe.
+    fn redrive<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>>;
+
+    /// Removes the letters at these positions of the last page.
+    fn purge<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>>;
+
+    /// Ends the pass, for a broker that hides the letters that it has shown until then.
+    fn close(&mut self) -> BoxFuture<'_, Result<()>> {
+        Box::pin(async { Ok(()) })
+    }
 }
 
 /// How many messages one subscription has in each state. `None` where the broker cannot tell.
@@ -34,7 +56,7 @@ pub struct Counts {
     pub pending: Option<u64>,
     /// Retries that are not yet due.
     pub delayed: Option<u64>,
-    /// Dead letters. If an adapter leaves this out, Clove visits them to count them.
+    /// Dead letters.
     pub dead: Option<u64>,
 }
 
@@ -43,10 +65,4 @@ impl Counts {
     pub fn absent() -> Self {
         Self { absent: true, ..Self::default() }
     }
-}
-
-/// How many letters to fetch next, after a page of `previous` whose largest had `largest` bytes. Pages
-/// start small and grow to 500 letters or about 4 MiB.
-pub fn next_page_size(previous: usize, largest: usize) -> usize {
-    (4 * 1024 * 1024 / largest.max(1)).min(previous.max(2) * 4).clamp(1, 500)
 }

@@ -2,83 +2,80 @@
 
 use std::any::Any;
 use std::fmt;
+use std::sync::Arc;
 
 use futures_util::future::BoxFuture;
 
-use super::{BoxSource, Bus, Capabilities, Outgoing, Subscription};
-#[cfg(feature = "dead-letters")]
-use super::{Counts, Decide};
+use super::bus::Bus;
+use super::features::{Capabilities, Features};
+use super::wrapper::{reveal, wrapped_by};
 use crate::codec::Format;
+use crate::engine::BoxSource;
+use crate::outgoing::Outgoing;
+use crate::subscription::Subscription;
 use crate::{PublishError, Result};
 
-/// Any [`Bus`], with its codec and its payload limit.
+/// Any [`Bus`], with its codec and its payload limit. Clones are the same bus.
+#[derive(Clone)]
 pub struct BoxBus {
-    pub(crate) adapter: Box<dyn DynBus>,
+    pub(crate) adapter: Arc<dyn DynBus>,
     pub(crate) format: Format,
+    pub(crate) features: Features,
+    capabilities: Capabilities,
+    inner: Option<Box<BoxBus>>,
 }
 
 impl BoxBus {
-    /// What [`Bus::boxed`] does. An adapter that overrides that with this call is compiled once, in its own
-    /// crate, and not again with each change to an application.
+    /// What [`Bus::boxed`] does. An adapter that overrides that with this call is compiled once, in
+    /// its own crate, and not again with each change to an application.
     pub fn new(bus: impl Bus) -> Self {
-        Self { adapter: Box::new(bus), format: Format::default() }
+        if let Some(boxed) = (&bus as &dyn Any).downcast_ref::<Self>() {
+            return boxed.clone();
+        }
+        let inner = wrapped_by(&bus);
+        Self {
+            format: inner.as_ref().map(|inner| inner.format.clone()).unwrap_or_default(),
+            features: Bus::features(&bus),
+            capabilities: bus.capabilities(),
+            inner: inner.map(Box::new),
+            adapter: Arc::new(bus),
+        }
     }
 
+    /// The adapter, or one that it wraps, if that is a `B`.
     pub(crate) fn downcast<B: Bus>(&self) -> Option<&B> {
-        (&*self.adapter as &dyn Any).downcast_ref()
+        (&*self.adapter as &dyn Any).downcast_ref().or_else(|| self.inner.as_ref()?.downcast())
     }
 }
 
 impl Bus for BoxBus {
     fn capabilities(&self) -> Capabilities {
-        self.adapter.capabilities()
+        reveal(self);
+        self.capabilities
     }
 
     fn publish(&self, message: Outgoing) -> impl Future<Output = Result<(), PublishError>> + Send {
-        self.adapter.publish(message)
+        self.adapter.publish_boxed(message)
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
-        self.adapter.subscribe(subscription).await
+        self.adapter.subscribe_boxed(subscription).await
+    }
+
+    fn features(&self) -> Features {
+        self.features.clone()
     }
 
     fn check(&self, subscription: &Subscription) -> Result<()> {
-        self.adapter.check(subscription)
+        self.adapter.check_boxed(subscription)
     }
 
     fn matches(&self, pattern: &str, channel: &str) -> bool {
-        self.adapter.matches(pattern, channel)
-    }
-
-    #[cfg(feature = "dead-letters")]
-    async fn visit_dead_letters(
-        &self,
-        subscriptions: &[Subscription],
-        decide: Decide<'_>,
-    ) -> Result<bool> {
-        self.adapter.visit_dead_letters(subscriptions, decide).await
-    }
-
-    #[cfg(feature = "dead-letters")]
-    async fn counts(&self, subscription: &Subscription) -> Result<Counts> {
-        self.adapter.counts(subscription).await
-    }
-
-    #[cfg(feature = "dead-letters")]
-    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
-        self.adapter.inspect(subscription).await
-    }
-
-    fn system(&self) -> &'static str {
-        self.adapter.system()
-    }
-
-    fn has_headers(&self) -> bool {
-        self.adapter.has_headers()
+        self.adapter.matches_boxed(pattern, channel)
     }
 
     fn close(&self) -> impl Future<Output = ()> + Send {
-        self.adapter.close()
+        self.adapter.close_boxed()
     }
 
     fn boxed(self) -> Self {
@@ -92,77 +89,33 @@ impl fmt::Debug for BoxBus {
     }
 }
 
-/// [`Bus`] with boxed futures.
+/// [`Bus`] as a trait object.
 pub(crate) trait DynBus: Any + Send + Sync {
-    fn capabilities(&self) -> Capabilities;
-    fn publish(&self, message: Outgoing) -> BoxFuture<'_, Result<(), PublishError>>;
-    fn subscribe<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<BoxSource>>;
-    fn check(&self, subscription: &Subscription) -> Result<()>;
-    fn matches(&self, pattern: &str, channel: &str) -> bool;
-    #[cfg(feature = "dead-letters")]
-    fn visit_dead_letters<'a>(
-        &'a self,
-        subscriptions: &'a [Subscription],
-        decide: Decide<'a>,
-    ) -> BoxFuture<'a, Result<bool>>;
-    #[cfg(feature = "dead-letters")]
-    fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>>;
-    #[cfg(feature = "dead-letters")]
-    fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>>;
-    fn system(&self) -> &'static str;
-    fn has_headers(&self) -> bool;
-    fn close(&self) -> BoxFuture<'_, ()>;
+    fn publish_boxed(&self, message: Outgoing) -> BoxFuture<'_, Result<(), PublishError>>;
+    fn subscribe_boxed<'a>(&'a self, to: &'a Subscription) -> BoxFuture<'a, Result<BoxSource>>;
+    fn check_boxed(&self, subscription: &Subscription) -> Result<()>;
+    fn matches_boxed(&self, pattern: &str, channel: &str) -> bool;
+    fn close_boxed(&self) -> BoxFuture<'_, ()>;
 }
 
 impl<B: Bus> DynBus for B {
-    fn capabilities(&self) -> Capabilities {
-        Bus::capabilities(self)
+    fn publish_boxed(&self, message: Outgoing) -> BoxFuture<'_, Result<(), PublishError>> {
+        Box::pin(self.publish(message))
     }
 
-    fn publish(&self, message: Outgoing) -> BoxFuture<'_, Result<(), PublishError>> {
-        Box::pin(Bus::publish(self, message))
+    fn subscribe_boxed<'a>(&'a self, to: &'a Subscription) -> BoxFuture<'a, Result<BoxSource>> {
+        Box::pin(self.subscribe(to))
     }
 
-    fn subscribe<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<BoxSource>> {
-        Box::pin(Bus::subscribe(self, subscription))
+    fn check_boxed(&self, subscription: &Subscription) -> Result<()> {
+        self.check(subscription)
     }
 
-    fn check(&self, subscription: &Subscription) -> Result<()> {
-        Bus::check(self, subscription)
+    fn matches_boxed(&self, pattern: &str, channel: &str) -> bool {
+        self.matches(pattern, channel)
     }
 
-    fn matches(&self, pattern: &str, channel: &str) -> bool {
-        Bus::matches(self, pattern, channel)
-    }
-
-    #[cfg(feature = "dead-letters")]
-    fn visit_dead_letters<'a>(
-        &'a self,
-        subscriptions: &'a [Subscription],
-        decide: Decide<'a>,
-    ) -> BoxFuture<'a, Result<bool>> {
-        Box::pin(Bus::visit_dead_letters(self, subscriptions, decide))
-    }
-
-    #[cfg(feature = "dead-letters")]
-    fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>> {
-        Box::pin(Bus::counts(self, subscription))
-    }
-
-    #[cfg(feature = "dead-letters")]
-    fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {
-        Box::pin(Bus::inspect(self, subscription))
-    }
-
-    fn system(&self) -> &'static str {
-        Bus::system(self)
-    }
-
-    fn has_headers(&self) -> bool {
-        Bus::has_headers(self)
-    }
-
-    fn close(&self) -> BoxFuture<'_, ()> {
-        Box::pin(Bus::close(self))
+    fn close_boxed(&self) -> BoxFuture<'_, ()> {
+        Box::pin(self.close())
     }
 }

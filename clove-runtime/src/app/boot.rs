@@ -8,6 +8,7 @@ use tokio_util::task::TaskTracker;
 use super::{Location, Problem};
 use crate::context::Scopes;
 use crate::error::catching;
+use crate::health::Fatal;
 use crate::{BoxBus, Bus, Hooks, Publisher, Result};
 
 /// One replaceable bus or singleton in [`AppBuilder::overrides`](super::AppBuilder::overrides).
@@ -36,7 +37,7 @@ impl Override<BoxBus> {
 pub(super) struct Connected {
     pub(super) name: &'static str,
     pub(super) location: Location,
-    pub(super) bus: Arc<BoxBus>,
+    pub(super) bus: BoxBus,
 }
 
 /// What generated code makes the singletons with. A factory is `None` when something that it needs
@@ -50,6 +51,7 @@ pub struct Boot {
     pub(super) buses: Vec<Connected>,
     pub(super) problems: Vec<Problem>,
     pub(super) teardowns: TaskTracker,
+    pub(super) fatal: Fatal,
     pub(super) isolation: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -86,10 +88,10 @@ impl Boot {
         let problem = |error| {
             Problem::new(format!("The bus `{name}` could not connect: {error}"), [location])
         };
-        let bus = Arc::new(made.map_err(|error| self.problems.push(problem(error))).ok()?);
-        let closing = Arc::clone(&bus);
+        let bus = made.map_err(|error| self.problems.push(problem(error))).ok()?;
+        let closing = bus.clone();
         self.bus_hooks.on_destroy(|| async move { closing.close().await });
-        self.buses.push(Connected { name, location, bus: Arc::clone(&bus) });
+        self.buses.push(Connected { name, location, bus: bus.clone() });
         Some(Publisher::new(name, bus))
     }
 

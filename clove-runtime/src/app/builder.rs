@@ -8,13 +8,14 @@ use tokio::time::Instant;
 
 use super::boot::Boot;
 use super::plan::{self, Planned};
+use super::registration::{Application, Registered};
 use super::selection::Selection;
 use super::signals::Signals;
 use super::tasks::Task;
 use super::{App, BootError, Member, Problem};
-use crate::Result;
-use crate::context::Application;
-use crate::delivery::{Consumer, Registered};
+use crate::delivery::Consumer;
+use crate::telemetry::Labels;
+use crate::{Bus, Result, Retries};
 
 /// What the generated `app()` returns.
 #[must_use = "an application does nothing until `start` or `run` is awaited"]
@@ -156,7 +157,7 @@ impl<C: Application> AppBuilder<C> {
         tokio::select! {
             () = signals.next() => {}
             () = app.stopping() => {}
-            () = app.shared.tasks.failed.cancelled() => {}
+            () = app.shared.boot.fatal.wait() => {}
         }
         tracing::info!("shutting down");
         tokio::select! {
@@ -166,23 +167,31 @@ impl<C: Application> AppBuilder<C> {
                 std::process::exit(130);
             }
         }
-        app.shared.tasks.failure().map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
+        app.shared.boot.fatal.get().map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
     }
 }
 
 fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<Member> {
-    let (registration, subscription) = (planned.registration, planned.subscription());
+    let registration = planned.registration;
     let connected = boot.connected(registration.bus)?;
     let handler =
         Registered { registration, ctx: ctx.clone(), format: connected.bus.format.clone() };
+    let labels = Labels {
+        name: planned.name,
+        bus: connected.name,
+        system: connected.bus.features.system,
+        subscription: planned.subscription(),
+    };
+    let bus_delays = connected.bus.capabilities().retries == Retries::Delayed;
     let consumer = Consumer {
         retry: registration.retry,
         timeout: registration.timeout,
         batch: registration.batch,
         teardowns: C::HAS_REQUEST_VALUES.then(|| boot.teardowns.clone()),
         isolation: Arc::clone(&boot.isolation),
-        ..Consumer::new(planned.name, (connected.name, &connected.bus), subscription, handler)
+        fatal: boot.fatal.clone(),
+        ..Consumer::new(labels, bus_delays, handler)
     };
     let files = [planned.location, connected.location];
-    Some(Member { consumer: Arc::new(consumer), bus: Arc::clone(&connected.bus), files })
+    Some(Member { consumer: Arc::new(consumer), bus: connected.bus.clone(), files })
 }

@@ -3,16 +3,27 @@
 use std::collections::HashSet;
 use std::time::SystemTime;
 
+use super::boot::Connected;
 use super::selection::selects;
 use super::{App, Member, Shared};
-use crate::adapter::{Fate, Subscription};
-use crate::{Bus, DeadLetter, Result};
+use crate::adapter::Subscription;
+use crate::adapter::paging::{self, Action};
+use crate::{Bus, DeadLetter, Result, Retries};
 
 impl<C> App<C> {
     /// The dead letters of this application's consumers, and of no others.
     pub fn dead_letters(&self) -> DeadLetters<'_> {
-        let (bus, consumer, reason, since, until, limit, ids, progress) = Default::default();
-        DeadLetters { app: &self.shared, bus, consumer, reason, since, until, limit, ids, progress }
+        DeadLetters {
+            app: &self.shared,
+            bus: None,
+            consumer: None,
+            reason: None,
+            since: None,
+            until: None,
+            limit: None,
+            ids: None,
+            progress: None,
+        }
     }
 }
 
@@ -96,23 +107,23 @@ impl<'a> DeadLetters<'a> {
         let mut decoded = |letter: DeadLetter, member: &Member| {
             each(DeadLetter { payload: member.bus.format.view(&letter.body), ..letter });
         };
-        self.visit(Fate::Keep, &mut decoded).await
+        self.visit(Action::Keep, &mut decoded).await
     }
 
     /// Counts them.
     pub async fn count(self) -> Result<u64> {
-        self.visit(Fate::Keep, &mut |_, _| {}).await
+        self.visit(Action::Keep, &mut |_, _| {}).await
     }
 
     /// Delivers each again, only to the subscription that rejected it, with its id and a fresh budget
     /// of attempts. Returns how many. If it is cut short, each letter is still dead or has been sent.
     pub async fn redrive(self) -> Result<u64> {
-        self.visit(Fate::Redrive, &mut |_, _| {}).await
+        self.visit(Action::Redrive, &mut |_, _| {}).await
     }
 
     /// Deletes them, and returns how many.
     pub async fn purge(self) -> Result<u64> {
-        self.visit(Fate::Purge, &mut |_, _| {}).await
+        self.visit(Action::Purge, &mut |_, _| {}).await
     }
 
     fn members(&self) -> Result<Vec<&'a Member>> {
@@ -121,14 +132,14 @@ impl<'a> DeadLetters<'a> {
             return Err(self.app.no_such_bus(name).into());
         }
         let wanted = |Member { consumer, .. }: &&Member| {
-            self.bus.as_ref().is_none_or(|bus| bus == consumer.bus)
-                && self.consumer.as_ref().is_none_or(|name| selects(name, consumer.name))
+            self.bus.as_ref().is_none_or(|bus| bus == consumer.labels.bus)
+                && self.consumer.as_ref().is_none_or(|name| selects(name, consumer.labels.name))
         };
         let members: Vec<_> = self.app.members.iter().filter(wanted).collect();
         match &self.consumer {
             Some(name) if members.is_empty() => {
                 let names: Vec<_> =
-                    self.app.members.iter().map(|member| member.consumer.name).collect();
+                    self.app.members.iter().map(|member| member.consumer.labels.name).collect();
                 Err(format!(
                     "no consumer or folder is called `{name}`; choose from: {}",
                     names.join(", ")
@@ -151,40 +162,42 @@ impl<'a> DeadLetters<'a> {
 
     async fn visit(
         mut self,
-        fate: Fate,
+        action: Action,
         taken: &mut (dyn FnMut(DeadLetter, &Member) + Send),
     ) -> Result<u64> {
-        let (members, mut count) = (self.members()?, 0);
+        let members = self.members()?;
+        let mut count = 0;
         for connected in &self.app.boot.buses {
-            let members: Vec<_> =
-                members.iter().filter(|member| member.consumer.bus == connected.name).collect();
-            let subscriptions: Vec<_> =
-                members.iter().map(|member| member.consumer.subscription).collect();
-            let mut decide = |subscription: &Subscription, letter: DeadLetter| {
-                if self.limit.is_some_and(|limit| count >= limit) {
-                    return Fate::Stop;
-                }
-                let member =
-                    members.iter().find(|member| member.consumer.subscription == *subscription);
-                let Some(member) = member.filter(|_| self.matches(&letter)) else {
-                    return Fate::Keep;
-                };
-                let letter = DeadLetter {
-                    bus: connected.name.into(),
-                    consumer: member.consumer.name.into(),
-                    ..letter
-                };
-                self.progress.iter_mut().for_each(|each| each(&letter));
-                taken(letter, member);
-                count += 1;
-                fate
-            };
-            if !subscriptions.is_empty() {
-                let visited = connected.bus.visit_dead_letters(&subscriptions, &mut decide).await;
-                visited.map_err(|error| {
-                    format!("on the bus `{}` ({}): {error}", connected.name, connected.location)
-                })?;
+            let Connected { name, location, bus } = connected;
+            let on_bus: Vec<_> =
+                members.iter().filter(|it| it.consumer.labels.bus == *name).collect();
+            // A bus that never redelivers keeps no message, dead or alive.
+            if on_bus.is_empty()
+                || (bus.features.admin.is_none() && bus.capabilities().retries == Retries::None)
+            {
+                continue;
             }
+            let admin = bus.features.admin.as_deref().ok_or_else(|| {
+                format!("the bus `{name}` ({location}) cannot list dead letters: its adapter has no `Admin`")
+            })?;
+            let subscriptions: Vec<_> =
+                on_bus.iter().map(|it| it.consumer.labels.subscription).collect();
+            let limit = self.limit.unwrap_or(u64::MAX) - count;
+            let take = |subscription: &Subscription, mut letter: DeadLetter| {
+                let member =
+                    on_bus.iter().find(|it| it.consumer.labels.subscription.is_same(subscription));
+                let Some(member) = member.filter(|_| self.matches(&letter)) else { return false };
+                letter.bus = (*name).to_owned();
+                letter.consumer = member.consumer.labels.name.to_owned();
+                if let Some(progress) = &mut self.progress {
+                    progress(&letter);
+                }
+                taken(letter, member);
+                true
+            };
+            let passed = paging::pass(admin, &subscriptions, action, limit, take).await;
+            count += passed
+                .map_err(|error| error.context(format!("on the bus `{name}` ({location})")))?;
         }
         Ok(count)
     }

@@ -9,8 +9,8 @@ use futures_util::future::BoxFuture;
 
 use super::{App, Member, Shared};
 use crate::adapter::Subscription;
+use crate::buses::memory::Published;
 use crate::codec::{Encode, Format};
-use crate::memory::Published;
 use crate::{ChannelFor, DeadLetter, Headers, MemoryBus, Message, Outcome};
 
 type EncodeBody<'a> = Box<dyn FnOnce(&Format) -> Result<Bytes, String> + Send + 'a>;
@@ -33,7 +33,8 @@ impl<C> App<C> {
 
     /// What was published on a [`MemoryBus`], oldest first.
     pub fn published(&self, bus: &str) -> Result<Vec<Published>, HarnessError> {
-        self.memory(bus).map(|(bus, format)| bus.published_as(format))
+        let (memory, format) = self.memory(bus)?;
+        Ok(memory.published(|body| format.view(body)))
     }
 
     /// What was dead-lettered on a [`MemoryBus`], oldest first. It keeps the latest 100,000, up to
@@ -41,7 +42,7 @@ impl<C> App<C> {
     pub fn dead(&self, bus: &str) -> Result<Vec<DeadLetter>, HarnessError> {
         let (memory, format) = self.memory(bus)?;
         let named = |(subscription, letter): (Subscription, DeadLetter)| {
-            let mut consumers = self.shared.members.iter().map(|member| &member.consumer);
+            let mut consumers = self.shared.members.iter().map(|member| member.consumer.labels);
             let consumer =
                 consumers.find(|it| it.bus == bus && it.subscription.is_same(&subscription));
             DeadLetter {
@@ -139,8 +140,11 @@ impl<'a> Dispatch<'a> {
 
     fn reaches(&self, member: &Member) -> bool {
         let consumer = &member.consumer;
-        self.bus.as_ref().is_none_or(|name| name == consumer.bus)
-            && self.subscription.as_ref().is_none_or(|name| name == consumer.subscription.name)
+        self.bus.as_ref().is_none_or(|name| name == consumer.labels.bus)
+            && self
+                .subscription
+                .as_ref()
+                .is_none_or(|name| name == consumer.labels.subscription.name)
             && member.reads(&self.channel)
     }
 
@@ -156,8 +160,11 @@ impl<'a> Dispatch<'a> {
             ),
         };
         let lines = listed.iter().map(|Member { consumer, files: [file, _], .. }| {
-            let (bus, channel, name) =
-                (consumer.bus, consumer.subscription.channel, consumer.subscription.name);
+            let (bus, channel, name) = (
+                consumer.labels.bus,
+                consumer.labels.subscription.channel,
+                consumer.labels.subscription.name,
+            );
             format!("\n  {file}: bus `{bus}`, channel {channel:?}, subscription {name:?}")
         });
         Err(HarnessError(format!(
@@ -176,7 +183,7 @@ impl<'a> IntoFuture for Dispatch<'a> {
         Box::pin(async move {
             let Member { consumer, bus, .. } = self.target()?;
             let body = (self.encode)(&bus.format).map_err(HarnessError)?;
-            let message = Message::new(&consumer.subscription, body)
+            let message = Message::new(&consumer.labels.subscription, body)
                 .with_channel(&self.channel)
                 .with_id(self.id.as_deref())
                 .with_key(self.key.as_deref())

@@ -6,6 +6,7 @@ mod builder;
 mod dead_letters;
 mod harness;
 mod plan;
+mod registration;
 mod report;
 mod selection;
 mod signals;
@@ -27,6 +28,9 @@ pub use harness::{Dispatch, HarnessError};
 use parking_lot::Mutex;
 #[cfg(any(feature = "asyncapi", feature = "cli"))]
 pub(crate) use plan::consumers;
+#[cfg(feature = "asyncapi")]
+pub use registration::Description;
+pub use registration::{Application, HandlerResult, Registration};
 pub use report::{BootError, Location, Problem};
 #[cfg(feature = "dead-letters")]
 pub use status::SubscriptionStatus;
@@ -38,12 +42,27 @@ use tokio_util::sync::CancellationToken;
 use crate::delivery::Consumer;
 use crate::engine::Group;
 use crate::error::catching;
+use crate::telemetry::Labels;
 use crate::{BoxBus, Bus, Error, Health, State};
 
 /// What teardown gets when the drain has used up its whole timeout.
 const TEARDOWN_GRACE: Duration = Duration::from_secs(1);
 
 /// A booted application. Cheap to clone.
+///
+/// ```
+/// use clove_runtime::{App, State};
+///
+/// /// `app` is what the generated `app().start().await` returns.
+/// async fn report_and_stop<Ctx: Clone>(app: App<Ctx>) {
+///     for row in app.health() {
+///         if row.state != State::Consuming {
+///             println!("{}: {:?}", row.consumer, row.detail);
+///         }
+///     }
+///     app.shutdown().await;
+/// }
+/// ```
 ///
 /// Dropping the last clone stops its consumers as a crash would, unless a task holds one. Call
 /// [`shutdown`](Self::shutdown).
@@ -73,14 +92,14 @@ enum Phase {
 
 struct Member {
     consumer: Arc<Consumer>,
-    bus: Arc<BoxBus>,
+    bus: BoxBus,
     /// The consumer's and the bus's.
     files: [Location; 2],
 }
 
 impl Member {
     fn reads(&self, channel: &str) -> bool {
-        let subscription = self.consumer.subscription;
+        let subscription = self.consumer.labels.subscription;
         if subscription.pattern {
             self.bus.matches(subscription.channel, channel)
         } else {
@@ -89,27 +108,23 @@ impl Member {
     }
 
     fn cannot_subscribe(&self, error: &Error) -> Problem {
-        let Consumer { name, bus, .. } = *self.consumer;
+        let Labels { name, bus, .. } = self.consumer.labels;
         Problem::new(format!("`{name}` cannot subscribe on the bus `{bus}`: {error}"), self.files)
     }
 }
 
 impl<C: Clone> App<C> {
     fn new(ctx: C, boot: Boot, members: Vec<Member>, drain_timeout: Duration) -> Self {
-        let (phase, running) = (Phase::Booted.into(), Mutex::default());
-        let (tasks, stopping) = Default::default();
-        Self {
-            ctx,
-            shared: Arc::new(Shared {
-                boot,
-                members,
-                drain_timeout,
-                phase,
-                running,
-                tasks,
-                stopping,
-            }),
-        }
+        let shared = Shared {
+            tasks: Tasks::new(boot.fatal.clone()),
+            boot,
+            members,
+            drain_timeout,
+            phase: Phase::Booted.into(),
+            running: Mutex::default(),
+            stopping: CancellationToken::new(),
+        };
+        Self { ctx, shared: Arc::new(shared) }
     }
 
     /// Tasks get ready first, so that a port in use fails the boot before any message is taken.
@@ -125,9 +140,9 @@ impl<C: Clone> App<C> {
         if start_consumers {
             self.start_consumers().await?;
         }
-        ready.into_iter().for_each(|(name, outlasts_drain, work)| {
-            self.shared.tasks.spawn(name, outlasts_drain, work)
-        });
+        for (name, outlasts_drain, work) in ready {
+            self.shared.tasks.spawn(name, outlasts_drain, work);
+        }
         Ok(())
     }
 
@@ -151,10 +166,10 @@ impl<C: Clone> App<C> {
             && self.health().iter().all(|row| row.state == State::Consuming)
     }
 
-    /// For a liveness probe: no [task](AppBuilder::task) has failed. A broker's outage does not count,
-    /// since a restart would not end it.
+    /// For a liveness probe: no [task](AppBuilder::task) has failed, the application's or Clove's own.
+    /// A broker's outage does not count, since a restart would not end it.
     pub fn is_live(&self) -> bool {
-        !self.shared.tasks.failed.is_cancelled()
+        self.shared.boot.fatal.get().is_none()
     }
 
     /// Begins a [`shutdown`](Self::shutdown), and does not wait for it. For a handler or a task, which the
@@ -196,7 +211,8 @@ impl<C> App<C> {
     pub(crate) async fn inspect_brokers(&self) -> Result<(), BootError> {
         let mut problems = Vec::new();
         for member in &self.shared.members {
-            let inspected = catching(member.bus.inspect(&member.consumer.subscription)).await;
+            let Some(admin) = &member.bus.features.admin else { continue };
+            let inspected = catching(admin.inspect(&member.consumer.labels.subscription)).await;
             problems.extend(inspected.err().map(|error| member.cannot_subscribe(&error)));
         }
         if problems.is_empty() { Ok(()) } else { Err(BootError::new(problems)) }
@@ -207,7 +223,10 @@ impl<C> App<C> {
     }
 
     pub(crate) fn consumes(&self, bus: &str, channel: &str) -> bool {
-        self.shared.members.iter().any(|member| member.consumer.bus == bus && member.reads(channel))
+        self.shared
+            .members
+            .iter()
+            .any(|member| member.consumer.labels.bus == bus && member.reads(channel))
     }
 
     /// Whether the bus has no codec of its own.
@@ -218,7 +237,7 @@ impl<C> App<C> {
     pub(crate) fn publisher(&self, name: &str) -> Result<crate::Publisher, String> {
         let connected =
             self.shared.boot.connected(name).ok_or_else(|| self.shared.no_such_bus(name))?;
-        Ok(crate::Publisher::new(connected.name, Arc::clone(&connected.bus)))
+        Ok(crate::Publisher::new(connected.name, connected.bus.clone()))
     }
 }
 
@@ -245,9 +264,12 @@ impl Shared {
             }
         }
         // Every subscription exists before any handler runs and publishes.
-        let subscribing =
-            self.members.iter().map(|it| catching(it.bus.subscribe(&it.consumer.subscription)));
-        let (mut sources, mut problems) = (Vec::new(), Vec::new());
+        let subscribing = self
+            .members
+            .iter()
+            .map(|it| catching(it.bus.subscribe(&it.consumer.labels.subscription)));
+        let mut sources = Vec::new();
+        let mut problems = Vec::new();
         for (member, subscribed) in self.members.iter().zip(join_all(subscribing).await) {
             match subscribed {
                 Ok(source) => sources.push((source, &member.consumer)),
@@ -258,13 +280,12 @@ impl Shared {
             return Err(BootError::new(problems));
         }
         let running = sources.into_iter().map(|(source, consumer)| {
-            let (channel, subscription) =
-                (consumer.subscription.channel, consumer.subscription.name);
+            let Labels { name, bus, subscription, .. } = consumer.labels;
             tracing::info!(
-                consumer = consumer.name,
-                bus = consumer.bus,
-                channel,
-                subscription,
+                consumer = name,
+                bus,
+                channel = subscription.channel,
+                subscription = subscription.name,
                 "consuming"
             );
             source.start(Arc::clone(consumer))
@@ -284,7 +305,9 @@ impl Shared {
     async fn shut_down(&self) {
         let mut phase = self.phase.lock().await;
         let deadline = Instant::now() + self.drain_timeout;
-        self.running().inspect(|group| group.stop_intake());
+        if let Some(group) = self.running() {
+            group.stop_intake();
+        }
         // What the tasks publish to a memory bus is still drained.
         self.tasks.drain(deadline).await;
         if let Some(group) = self.running() {

@@ -5,10 +5,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use parking_lot::Mutex;
 
 use super::boot::{Boot, Connected};
+use super::registration::{Application, Registration};
 use super::{Location, Problem};
 use crate::adapter::Subscription;
-use crate::context::Application;
-use crate::delivery::Registration;
 use crate::{Bus, Retries};
 
 pub(crate) struct Planned<C: 'static> {

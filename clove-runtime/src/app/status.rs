@@ -3,8 +3,9 @@
 use serde::Serialize;
 
 use super::{App, Member};
-use crate::adapter::{Counts, Fate, Subscription};
-use crate::{Bus, Result};
+use crate::Result;
+use crate::adapter::Counts;
+use crate::telemetry::Labels;
 
 /// One subscription's row in [`App::status`].
 #[derive(Clone, Debug, Serialize)]
@@ -28,35 +29,18 @@ impl<C> App<C> {
     pub async fn status(&self) -> Result<Vec<SubscriptionStatus>> {
         let mut rows = Vec::new();
         for Member { consumer, bus, .. } in &self.shared.members {
-            let Subscription { channel, name: subscription, .. } = consumer.subscription;
-            let counts = bus.counts(&consumer.subscription).await?;
+            let Labels { name, subscription, .. } = consumer.labels;
+            let counts = match &bus.features.admin {
+                Some(admin) => admin.counts(&subscription).await?,
+                None => Counts::default(),
+            };
             rows.push(SubscriptionStatus {
-                bus: consumer.bus,
-                consumer: consumer.name,
-                channel,
-                subscription,
+                bus: consumer.labels.bus,
+                consumer: name,
+                channel: subscription.channel,
+                subscription: subscription.name,
                 counts,
             });
-        }
-        for connected in &self.shared.boot.buses {
-            let members = self.shared.members.iter().map(|member| member.consumer.subscription);
-            let uncounted = members
-                .zip(&mut rows)
-                .filter(|(_, row)| row.bus == connected.name && row.counts.dead.is_none());
-            let (subscriptions, rows): (Vec<_>, Vec<_>) = uncounted.unzip();
-            let mut totals = vec![0; rows.len()];
-            let mut count = |subscription: &Subscription, _| {
-                subscriptions
-                    .iter()
-                    .position(|it| it == subscription)
-                    .inspect(|&index| totals[index] += 1);
-                Fate::Keep
-            };
-            if !rows.is_empty()
-                && connected.bus.visit_dead_letters(&subscriptions, &mut count).await?
-            {
-                rows.into_iter().zip(totals).for_each(|(row, total)| row.counts.dead = Some(total));
-            }
         }
         Ok(rows)
     }

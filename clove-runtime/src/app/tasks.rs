@@ -4,11 +4,11 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, timeout_at};
-use tokio_util::sync::CancellationToken;
 
 use super::App;
 use crate::Result;
 use crate::error::catching;
+use crate::health::Fatal;
 
 /// Gets ready, as by binding a port, and returns the work itself.
 type Prepare<C> =
@@ -21,34 +21,31 @@ pub(crate) struct Task<C> {
     pub(crate) outlasts_drain: bool,
 }
 
-#[derive(Default)]
 pub(super) struct Tasks {
     drained: Mutex<JoinSet<()>>,
     lasting: Mutex<JoinSet<()>>,
-    failure: std::sync::Arc<Mutex<Option<String>>>,
-    pub(super) failed: CancellationToken,
+    fatal: Fatal,
 }
 
 impl Tasks {
+    pub(super) fn new(fatal: Fatal) -> Self {
+        Self { drained: Mutex::default(), lasting: Mutex::default(), fatal }
+    }
+
     pub(super) fn spawn(
         &self,
         name: String,
         outlasts_drain: bool,
         work: BoxFuture<'static, Result<()>>,
     ) {
-        let (failure, failed) = (self.failure.clone(), self.failed.clone());
+        let fatal = self.fatal.clone();
         let tasks = if outlasts_drain { &self.lasting } else { &self.drained };
         tasks.lock().spawn(async move {
             if let Err(error) = catching(work).await {
                 tracing::error!(task = name, "failed: {error}");
-                failure.lock().get_or_insert(format!("The task `{name}` failed: {error}"));
-                failed.cancel();
+                fatal.set(format!("The task `{name}` failed: {error}"));
             }
         });
-    }
-
-    pub(super) fn failure(&self) -> Option<String> {
-        self.failure.lock().clone()
     }
 
     /// Waits for the tasks to end, and cancels them at `deadline`.

@@ -16,9 +16,8 @@ use tracing::level_filters::LevelFilter;
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::prelude::*;
 
-use crate::app::consumers;
+use crate::app::{Application, consumers};
 use crate::codec::Format;
-use crate::context::Application;
 use crate::{App, AppBuilder, BootError, MemoryBus, Result, text};
 
 const IN_MEMORY: &str = "is in this command's own memory, and reaches no other process: run it with the service's environment";

@@ -3,26 +3,24 @@
 use tokio::time::{Instant, sleep};
 
 use super::probe::{ATTEMPTS, Bench, expect};
-use crate::adapter::{Fate, Subscription};
-use crate::{Bus, DeadLetter, Result};
+use crate::adapter::Subscription;
+use crate::adapter::paging::{self, Action};
+use crate::{DeadLetter, Result};
 
 /// Gives the first letter its fate, and returns all that it was shown. `None` if the bus keeps none.
 async fn visit(
     bench: &Bench<'_>,
     subscription: Subscription,
-    fate: Fate,
+    fate: Action,
 ) -> Result<Option<Vec<DeadLetter>>> {
+    let Some(admin) = &bench.publisher.bus().features.admin else { return Ok(None) };
     let mut letters = Vec::new();
-    let mut decide = |_: &Subscription, letter| {
+    let take = |_: &Subscription, letter| {
         letters.push(letter);
-        if letters.len() == 1 { fate } else { Fate::Keep }
+        letters.len() == 1
     };
-    Ok(bench
-        .publisher
-        .bus()
-        .visit_dead_letters(&[subscription], &mut decide)
-        .await?
-        .then_some(letters))
+    paging::pass(&**admin, &[subscription], fate, u64::MAX, take).await?;
+    Ok(Some(letters))
 }
 
 async fn wait_for(
@@ -32,7 +30,7 @@ async fn wait_for(
 ) -> Result<Vec<DeadLetter>> {
     let deadline = Instant::now() + bench.patience;
     loop {
-        let letters = visit(bench, subscription, Fate::Keep).await?.unwrap_or_default();
+        let letters = visit(bench, subscription, Action::Keep).await?.unwrap_or_default();
         if letters.len() == count || Instant::now() > deadline {
             return expect("the number of dead letters", letters.len(), count).map(|()| letters);
         }
@@ -44,7 +42,7 @@ pub(super) async fn dead_letters_are_listed_redriven_and_purged(bench: &Bench<'_
     let (ours, theirs) = (bench.subscription("a", "one"), bench.subscription("a", "two"));
     let failing = bench.consume(ours, None, |_| async { Err("on purpose".into()) }).await?;
     let other = bench.consume(theirs, None, |_| async { Err(crate::reject("theirs")) }).await?;
-    if visit(bench, ours, Fate::Keep).await?.is_none() {
+    if visit(bench, ours, Action::Keep).await?.is_none() {
         return Ok(());
     }
     let body: &[u8] = b"\xff\0not UTF-8";
@@ -70,7 +68,7 @@ pub(super) async fn dead_letters_are_listed_redriven_and_purged(bench: &Bench<'_
     )?;
     expect("the headers", &letter.headers, first.headers())?;
 
-    visit(bench, ours, Fate::Redrive).await?;
+    visit(bench, ours, Action::Redrive).await?;
     let seen = failing.exactly(2 * ATTEMPTS as usize).await?;
     let again = &seen[ATTEMPTS as usize].message;
     expect("the redriven attempt and body", (again.attempt(), &again.body()[..]), (1, body))?;
@@ -86,7 +84,7 @@ pub(super) async fn dead_letters_are_listed_redriven_and_purged(bench: &Bench<'_
     )?;
 
     wait_for(bench, ours, 1).await?;
-    visit(bench, ours, Fate::Purge).await?;
+    visit(bench, ours, Action::Purge).await?;
     wait_for(bench, ours, 0).await?;
     wait_for(bench, theirs, 1).await?;
     other.exactly(1).await.map(drop)

@@ -16,7 +16,6 @@ mod durability;
 mod probe;
 mod retries;
 
-use std::sync::Arc;
 use std::time::Duration;
 use std::{error, fmt};
 
@@ -79,7 +78,6 @@ impl<'a> Suite<'a> {
             .await
             .map_err(|error| Failures(vec![("connect", error.to_string())]))?;
         let Capabilities { retries, patterns } = bus.capabilities();
-        let bus = Arc::new(bus);
         let redelivers = retries != Retries::None;
         let checks = checks![
             delivery::messages_arrive_whole_and_in_order if true,

@@ -13,7 +13,8 @@ use crate::adapter::Subscription;
 use crate::delivery::{Consumer, Handler, Input};
 use crate::engine::Group;
 use crate::retry::{Backoff, RetryPolicy};
-use crate::{BoxBus, Bus, Hooks, Message, Publisher, Result, Trigger};
+use crate::telemetry::Labels;
+use crate::{BoxBus, Bus, Hooks, Message, Publisher, Result, Retries, Trigger};
 
 /// How long to watch for something that should not happen.
 const QUIET: Duration = Duration::from_millis(500);
@@ -31,7 +32,7 @@ pub(super) struct Bench<'a> {
 impl<'a> Bench<'a> {
     pub(super) fn new(
         connect: &'a Connect<'a>,
-        bus: &Arc<BoxBus>,
+        bus: &BoxBus,
         patience: Duration,
         carries_metadata: bool,
     ) -> Self {
@@ -39,7 +40,7 @@ impl<'a> Bench<'a> {
             connect,
             patience,
             carries_metadata,
-            publisher: Publisher::new("conformance", Arc::clone(bus)),
+            publisher: Publisher::new("conformance", bus.clone()),
             root: format!("conformance.c{:08x}", fastrand::u32(..)),
         }
     }
@@ -81,7 +82,10 @@ impl<'a> Bench<'a> {
         let seen = watch::Sender::new(Vec::new());
         let backoff = delay.map(|base| Backoff { base, factor: 1.0, max: base, jitter: false });
         let recorder = Recorder { seen: seen.clone(), handle };
-        let consumer = Consumer::new("conformance", ("conformance", &bus), subscription, recorder);
+        let labels =
+            Labels { name: "conformance", bus: "conformance", system: "clove", subscription };
+        let consumer =
+            Consumer::new(labels, bus.capabilities().retries == Retries::Delayed, recorder);
         let consumer = Consumer { retry: RetryPolicy { attempts: ATTEMPTS, backoff }, ..consumer };
         let group = Group(vec![bus.subscribe(&subscription).await?.start(Arc::new(consumer))]);
         Ok(Probe { group, bus, seen, patience: self.patience })
@@ -126,7 +130,7 @@ pub(super) struct Probe {
 
 impl Probe {
     pub(super) fn is_in_process(&self) -> bool {
-        self.group.0.iter().all(|running| running.is_in_process())
+        !self.bus.features.durable
     }
 
     pub(super) fn seen(&self) -> Vec<Seen> {

@@ -9,9 +9,6 @@ pub use hooks::Hooks;
 pub(crate) use hooks::Teardown;
 pub use scope::{Lifetime, Scope, Scopes, open_scope};
 
-use crate::app::Boot;
-use crate::delivery::Registration;
-
 /// What opened a scope: a factory's `trigger` parameter.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -84,22 +81,10 @@ impl error::Error for ContextError {
 
 /// Implemented by the generated `Ctx`.
 #[allow(missing_docs)]
-pub trait Application: Clone + Send + Sync + 'static {
+pub trait Context: Clone + Send + Sync + 'static {
     /// A cell for each session and request value.
     type Values: Default + Send + Sync;
-    type Overrides: Default + Send;
-    /// The crate's name and version.
-    const PACKAGE: (&str, &str);
-    const HAS_REQUEST_VALUES: bool;
-    /// The file of each module under `consumers`, by its path without the crate's name.
-    const CONSUMER_FILES: &[(&str, &str)];
 
-    fn registrations() -> Vec<&'static Registration<Self>>;
-    /// `None` if a factory failed, which `boot` has then recorded.
-    fn boot(
-        overrides: Self::Overrides,
-        boot: &mut Boot,
-    ) -> impl Future<Output = Option<Self>> + Send;
     fn scopes(&self) -> &Scopes<Self::Values>;
     fn with_scopes(&self, scopes: Scopes<Self::Values>) -> Self;
     fn make_eager(

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use tokio::sync::OnceCell;
 use tokio_util::task::TaskTracker;
 
-use super::{Application, ContextError, Hooks, Teardown, Trigger};
+use super::{Context, ContextError, Hooks, Teardown, Trigger};
 use crate::Result;
 
 /// The lifetimes that are shorter than the application's.
@@ -107,7 +107,7 @@ impl<C> Deref for Scope<C> {
 }
 
 /// Opens a scope inside `parent`, and makes its eager values.
-pub async fn open_scope<C: Application>(
+pub async fn open_scope<C: Context>(
     parent: &C,
     lifetime: Lifetime,
     trigger: Trigger,

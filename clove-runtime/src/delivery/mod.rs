@@ -1,43 +1,55 @@
 //! One delivery, from its scope to its verdict.
 
 mod batch;
-mod registration;
 
 use std::sync::Arc;
 use std::time::Duration;
 
 use batch::Batch;
 pub use batch::{BatchError, BatchPolicy};
-pub(crate) use registration::{Handler, Registered};
-pub use registration::{HandlerResult, Input, Registration};
+use futures_util::future::BoxFuture;
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
-use crate::adapter::{LogLimit, Subscription};
 use crate::context::Teardown;
 use crate::error::catching;
-use crate::health::Status;
+use crate::health::{Fatal, Status};
+use crate::log_limit::LogLimit;
 use crate::retry::RetryPolicy;
-use crate::telemetry::{self, ConsumerMeters};
-use crate::{BoxBus, Bus, Error, Message, Outcome, Result, Retries, Trigger, text};
+use crate::telemetry::{self, ConsumerMeters, Labels};
+use crate::{Error, Hooks, Message, Outcome, Result, Trigger, text};
+
+/// What a handler runs on: a batch if it has the `batch` option, and otherwise one message.
+#[allow(missing_docs)]
+pub enum Input<'a> {
+    One(&'a Message),
+    Batch(&'a mut Batch),
+}
+
+/// A handler, with the application's context type hidden.
+pub(crate) trait Handler: Send + Sync {
+    /// `scope` is there when the application has request values.
+    fn call<'a>(
+        &'a self,
+        input: Input<'a>,
+        scope: Option<(Trigger, Hooks)>,
+    ) -> BoxFuture<'a, Result<()>>;
+}
 
 /// A handler and the rules that it runs under.
 pub(crate) struct Consumer {
-    pub(crate) name: &'static str,
-    pub(crate) bus: &'static str,
-    #[cfg_attr(not(feature = "otel"), expect(dead_code))]
-    pub(crate) system: &'static str,
+    pub(crate) labels: Labels,
     /// Whether the bus can wait out a delay itself.
     pub(crate) bus_delays: bool,
-    pub(crate) subscription: Subscription,
     pub(crate) retry: RetryPolicy,
     pub(crate) timeout: Option<Duration>,
     pub(crate) batch: Option<BatchPolicy>,
     pub(crate) handler: Box<dyn Handler>,
     /// Where the teardown of an abandoned delivery runs. `None` if deliveries need no scope.
     pub(crate) teardowns: Option<TaskTracker>,
-    /// Held while a suspect runs, so that two in one application cannot blame each other.
+    /// Held while quarantined messages run, so that two subscriptions cannot blame each other.
     pub(crate) isolation: Arc<tokio::sync::Mutex<()>>,
+    pub(crate) fatal: Fatal,
     pub(crate) status: Arc<Status>,
     pub(crate) meters: ConsumerMeters,
     pub(crate) log_limit: LogLimit,
@@ -45,28 +57,29 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     /// With one attempt, no timeout and no scope.
-    pub(crate) fn new(
-        name: &'static str,
-        (bus, adapter): (&'static str, &BoxBus),
-        subscription: Subscription,
-        handler: impl Handler + 'static,
-    ) -> Self {
+    pub(crate) fn new(labels: Labels, bus_delays: bool, handler: impl Handler + 'static) -> Self {
         Self {
-            name,
-            bus,
-            system: adapter.system(),
-            bus_delays: adapter.capabilities().retries == Retries::Delayed,
-            subscription,
+            labels,
+            bus_delays,
             retry: RetryPolicy { attempts: 1, backoff: None },
             timeout: None,
             batch: None,
             handler: Box::new(handler),
             teardowns: None,
             isolation: Arc::default(),
-            status: Status::new(bus, name, &subscription),
-            meters: ConsumerMeters::new(bus, name),
-            log_limit: LogLimit::for_consumer(name),
+            fatal: Fatal::default(),
+            status: Status::new(labels.bus, labels.name, &labels.subscription),
+            meters: ConsumerMeters::new(labels.bus, labels.name),
+            log_limit: LogLimit::for_consumer(labels.name),
         }
+    }
+
+    /// Records that one of the engine's tasks has died. The log comes last, since it may be the cause.
+    pub(crate) fn fail(&self, error: &Error) {
+        let name = self.labels.name;
+        self.status.stop(&format!("one of Clove's own tasks {error}"));
+        self.fatal.set(format!("The consumer `{name}` stopped: one of Clove's own tasks {error}"));
+        tracing::error!(consumer = name, "stopped: one of Clove's own tasks {error}");
     }
 
     pub(crate) async fn deliver(&self, message: &Message) -> Outcome {
@@ -74,7 +87,13 @@ impl Consumer {
             let error = self.run(Input::One(message), self.trigger(message)).await.err();
             self.judge(message, error.as_ref())
         };
-        delivering.instrument(telemetry::delivery_span(self, std::slice::from_ref(message))).await
+        delivering
+            .instrument(telemetry::delivery_span(
+                &self.labels,
+                std::slice::from_ref(message),
+                false,
+            ))
+            .await
     }
 
     /// One verdict for each message. There must be at least one.
@@ -88,7 +107,7 @@ impl Consumer {
                 .map(|(message, error)| self.judge(message, error))
                 .collect()
         };
-        delivering.instrument(telemetry::delivery_span(self, &messages)).await
+        delivering.instrument(telemetry::delivery_span(&self.labels, &messages, true)).await
     }
 
     async fn run(&self, input: Input<'_>, trigger: Option<Trigger>) -> Result<()> {
@@ -109,16 +128,17 @@ impl Consumer {
 
     fn trigger(&self, message: &Message) -> Option<Trigger> {
         self.teardowns.is_some().then(|| Trigger::Delivery {
-            bus: self.bus,
+            bus: self.labels.bus,
             channel: message.channel().to_owned(),
-            subscription: self.subscription.name,
-            consumer: self.name,
+            subscription: self.labels.subscription.name,
+            consumer: self.labels.name,
         })
     }
 
     fn judge(&self, message: &Message, error: Option<&Error>) -> Outcome {
-        let outcome = error
-            .map_or(Outcome::Ack, |error| self.retry.judge(self.subscription.name, message, error));
+        let outcome = error.map_or(Outcome::Ack, |error| {
+            self.retry.judge(self.labels.subscription.name, message, error)
+        });
         self.record(message, &outcome, error.filter(|error| error.reject_reason().is_none()));
         outcome
     }
@@ -133,7 +153,8 @@ impl Consumer {
         let Some(suppressed) = self.log_limit.admit() else { return };
         // The delivery's span has these, unless the log level hides it.
         let is_bare = self.batch.is_some() || tracing::Span::current().is_disabled();
-        let (consumer, id) = (is_bare.then_some(self.name), message.id().filter(|_| is_bare));
+        let consumer = is_bare.then_some(self.labels.name);
+        let id = message.id().filter(|_| is_bare);
         match (outcome, failure) {
             (Outcome::Retry { delay, .. }, Some(error)) => {
                 let error = text::printable(&text::bounded(&error.to_string()));

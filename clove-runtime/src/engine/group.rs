@@ -5,7 +5,7 @@ use std::time::Duration;
 use futures_util::future::join_all;
 use tokio::time::{Instant, timeout_at};
 
-use super::Running;
+use super::running::Running;
 use crate::Health;
 
 /// After the drain, the time left for the broker to confirm the last writes.
@@ -35,7 +35,9 @@ impl Group {
     }
 
     pub(crate) fn stop_intake(&self) {
-        self.0.iter().for_each(|running| running.stop_intake());
+        for running in &self.0 {
+            running.stop_intake();
+        }
     }
 
     /// Stops intake, drains until `deadline`, and abandons the rest.

@@ -1,206 +1,121 @@
-//! The adapter's way into the engine, and the signals between the engine's tasks.
+//! An adapter's way into the engine.
 
-use std::pin::pin;
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-use tokio::sync::Notify;
 use tokio::time::Instant;
 
-use super::ledger::{CopyKind, Ledger};
-use crate::adapter::{Delivery, Trouble};
-use crate::delivery::Consumer;
-use crate::{Outcome, State, text};
+use super::delivery::Delivery;
+use super::gate::Demand;
+use super::ledger::Ledger;
+use super::monitor::Signal;
+use super::shared::Shared;
+use crate::health::HealthGuard;
 
-/// Where a [`Source`](crate::adapter::Source) puts what it reads.
-pub struct Inbox<R> {
-    pub(super) consumer: Arc<Consumer>,
-    pub(super) ledger: Mutex<Ledger<R>>,
-    pub(super) has_work: Notify,
-    pub(super) has_acks: Notify,
-    pub(super) has_copies: Notify,
-    pub(super) has_suspect: Notify,
-    has_room: Notify,
-    /// The ledger went from empty to not, or back.
-    pub(super) turned: Notify,
-    /// Held by the worker that is filling a batch.
-    pub(super) collecting: tokio::sync::Mutex<()>,
-}
+/// Where a source learns how many messages are wanted, and puts what it reads.
+///
+/// A source that pulls waits for [`room`](Self::room) before each request. If the broker can send
+/// messages later, to a request that is still open or to a push consumer, the source also holds a
+/// [`Fetch`] for that long.
+pub struct Inbox<R>(pub(super) Arc<Shared<R>>);
 
 impl<R: Clone> Inbox<R> {
+    /// What the engine wants now.
+    pub fn demand(&self) -> Demand {
+        self.0.ledger.read(Ledger::demand)
+    }
+
     /// Waits until more messages are wanted, and says how many. `requested` is how many the source
     /// has asked the broker for and not yet pushed. Safe to cancel.
     ///
     /// The answer follows the handlers' speed and the messages' size: about 20 ms of work, and at
     /// most 2,048 messages or 4 MiB beyond those that can start at once.
     pub async fn room(&self, requested: usize) -> usize {
-        self.until(&self.has_room, |ledger| {
-            let room = ledger.room(requested);
-            if room == 0 {
-                ledger.room_wanted =
-                    Some(ledger.room_wanted.map_or(requested, |other| other.min(requested)));
-            }
-            (room > 0).then_some(room)
-        })
-        .await
+        let room = |ledger: &Ledger<R>| Some(ledger.room(requested)).filter(|room| *room > 0);
+        self.0.ledger.wait(Signal::Room(requested), room).await
     }
 
-    /// Queues messages for the handlers, which start them in this order.
+    /// Waits until the demand is open. The source may then have the broker send messages, until it
+    /// drops the result. Safe to cancel.
+    pub async fn fetch(&self) -> Fetch<'_, R> {
+        let begin = |ledger: &mut Ledger<R>| ledger.gate().is_open().then(|| ledger.begin_fetch());
+        self.0.ledger.take(Signal::Phase, begin).await;
+        Fetch(&self.0)
+    }
+
+    /// Queues messages for the handlers, which start them in this order. It takes them whatever the
+    /// demand is.
     pub fn push(&self, deliveries: impl IntoIterator<Item = Delivery<R>>) {
-        let startable = self
-            .update(|ledger| ledger.receive(deliveries).min(ledger.slots.len() - ledger.running));
-        (0..startable.min(self.consumer.subscription.max_in_flight))
-            .for_each(|_| self.has_work.notify_one());
+        let mut deliveries = Vec::from_iter(deliveries);
+        let suspects = self.0.policy.take_suspects(&mut deliveries);
+        let now = Instant::now();
+        self.0.ledger.update(|ledger| {
+            ledger.receive_suspects(suspects);
+            ledger.receive(deliveries, now);
+        });
     }
 
-    /// Dead-letters a message that no handler should see.
-    pub fn reject(&self, delivery: Delivery<R>, reason: &str, failures: u32) {
-        let reason = text::bounded(reason);
-        self.consumer.record(
-            &delivery.message,
-            &Outcome::Reject { reason: reason.clone(), failures },
-            None,
-        );
-        self.update(|ledger| ledger.add_copy(delivery, CopyKind::Dead { reason, failures }));
-        self.has_copies.notify_one();
+    /// Dead-letters a message that the source cannot make sense of.
+    pub fn reject(&self, delivery: Delivery<R>, reason: &str) {
+        self.0.reject(delivery, reason, 0);
     }
 
-    /// Has [`Source::set_aside`](crate::adapter::Source::set_aside) move a suspect out of the way, and
-    /// then has it run alone.
-    pub fn set_aside(&self, delivery: Delivery<R>) {
-        self.update(|ledger| ledger.add_copy(delivery, CopyKind::Suspect));
-        self.has_copies.notify_one();
+    /// Reports that the broker has taken back the messages for which `is_lost` is true, as in a
+    /// rebalance. Those that have not started are dropped at once. `is_lost` must not use the inbox.
+    ///
+    /// Handlers that are running go on, and the source still gets their verdicts. The result ends
+    /// when those are settled, and need not be awaited.
+    pub fn revoke(&self, is_lost: impl Fn(&R) -> bool) -> impl Future<Output = ()> {
+        self.0.ledger.update(|ledger| ledger.revoke(&is_lost));
+        self.0.ledger.wait_until(Signal::Any, move |ledger| !ledger.receipts().any(&is_lost))
     }
 
-    /// Asks Clove to pause the source and call [`Source::read_suspect`](crate::adapter::Source::read_suspect).
-    pub fn found_suspect(&self) {
-        self.has_suspect.notify_one();
-    }
-
-    /// The most messages that should be unsettled at once, for a broker that pushes up to a limit.
-    pub fn window(&self) -> usize {
-        self.ledger.lock().window()
+    /// Reports that the quarantine may have messages that no replica is running. Clove then looks.
+    pub fn check_quarantine(&self) {
+        self.0.quarantine_hint.notify_one();
     }
 
     /// Every message that was pushed and is not yet settled.
     pub fn held(&self) -> Vec<R> {
-        self.ledger.lock().receipts()
+        self.0.held()
     }
 
     /// How many messages wait for a handler, and their bytes: for a source that cannot hold the
     /// broker back, and must drop what does not fit.
     pub fn waiting(&self) -> (usize, usize) {
-        let ledger = self.ledger.lock();
-        (ledger.waiting.len(), ledger.waiting_bytes)
-    }
-
-    /// Waits until every message that was pushed is settled.
-    pub async fn idle(&self) {
-        self.until(&self.turned, |ledger| ledger.is_empty().then_some(())).await;
-    }
-
-    /// Reports that the broker answers, and that messages can arrive.
-    pub fn connected(&self) {
-        if self.consumer.status.set(State::Consuming, None) == State::Reconnecting {
-            tracing::info!(
-                bus = self.consumer.bus,
-                consumer = self.consumer.name,
-                "consuming again"
-            );
-        }
+        self.0.ledger.read(|ledger| (ledger.waiting().len(), ledger.waiting().bytes()))
     }
 
     /// Counts messages that the source had to drop, for the metrics.
     pub fn count_dropped(&self, count: usize) {
-        self.consumer.meters.dropped(count);
+        self.0.consumer.meters.dropped(count);
+    }
+
+    /// Reports that the broker answers, and that messages can arrive.
+    pub fn connected(&self) {
+        self.0.consumer.status.connected();
     }
 
     /// Logs a problem that does not stop reading, at a bounded rate, and shows it in health.
-    pub fn report(&self, problem: &str) -> Trouble {
-        self.consumer.status.warn(problem);
-        self.consumer.status.show(problem)
+    pub fn report(&self, problem: &str) -> HealthGuard {
+        self.0.consumer.status.report(problem)
     }
+}
 
-    pub(super) fn new(consumer: Arc<Consumer>) -> Self {
-        Self {
-            ledger: Mutex::new(Ledger::new(
-                consumer.subscription.max_in_flight * consumer.batch.map_or(1, |batch| batch.size),
-            )),
-            consumer,
-            has_work: Notify::new(),
-            has_acks: Notify::new(),
-            has_copies: Notify::new(),
-            has_suspect: Notify::new(),
-            has_room: Notify::new(),
-            turned: Notify::new(),
-            collecting: ().into(),
-        }
+/// Held by a source while the broker may be sending it messages. Clove releases nothing until every
+/// one is dropped, because the broker would send it straight back.
+#[must_use = "hold it for as long as the broker may send messages"]
+pub struct Fetch<'a, R: Clone>(pub(super) &'a Shared<R>);
+
+impl<R: Clone> Fetch<'_, R> {
+    /// Waits until the demand is no longer open. The source must then stop the broker from sending,
+    /// push what was on its way, and drop this. Safe to cancel.
+    pub async fn interrupted(&self) {
+        self.0.ledger.wait_until(Signal::Phase, |ledger| !ledger.gate().is_open()).await;
     }
+}
 
-    /// Frees these slots and passes on their verdicts. `then` runs under the same lock.
-    pub(super) fn finish<T>(
-        &self,
-        finished: impl IntoIterator<Item = (usize, Delivery<R>, Outcome)>,
-        now: Instant,
-        then: impl FnOnce(&mut Ledger<R>) -> T,
-    ) -> T {
-        let (first_ack, first_copy, result) = self.update(|ledger| {
-            let (had_acks, had_copies) = (!ledger.acks.is_empty(), !ledger.new_copies.is_empty());
-            for (slot, delivery, outcome) in finished {
-                ledger.finish(slot, now, CopyKind::of(outcome).map(|kind| (delivery, kind)));
-            }
-            (
-                !had_acks && !ledger.acks.is_empty(),
-                !had_copies && !ledger.new_copies.is_empty(),
-                then(ledger),
-            )
-        });
-        if first_ack {
-            self.has_acks.notify_one();
-        }
-        if first_copy {
-            self.has_copies.notify_one();
-        }
-        result
-    }
-
-    /// Changes the ledger, and wakes whoever waits for room or for it to empty or fill.
-    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Ledger<R>) -> T) -> T {
-        let mut ledger = self.ledger.lock();
-        let was_empty = ledger.is_empty();
-        let result = change(&mut ledger);
-        let turned = was_empty != ledger.is_empty();
-        let has_room = ledger.room_wanted.is_some_and(|requested| ledger.room(requested) > 0);
-        if has_room {
-            ledger.room_wanted = None;
-        }
-        drop(ledger);
-        if has_room {
-            self.has_room.notify_waiters();
-        }
-        if turned {
-            self.turned.notify_waiters();
-        }
-        result
-    }
-
-    /// Waits until `check` gives a value, asking again at each `signal`.
-    pub(super) async fn until<T>(
-        &self,
-        signal: &Notify,
-        mut check: impl FnMut(&mut Ledger<R>) -> Option<T>,
-    ) -> T {
-        loop {
-            let mut signalled = pin!(signal.notified());
-            signalled.as_mut().enable();
-            if let Some(value) = check(&mut self.ledger.lock()) {
-                return value;
-            }
-            signalled.await;
-        }
-    }
-
-    pub(super) async fn busy(&self) {
-        self.until(&self.turned, |ledger| (!ledger.is_empty()).then_some(())).await;
+impl<R: Clone> Drop for Fetch<'_, R> {
+    fn drop(&mut self) {
+        self.0.ledger.update(Ledger::end_fetch);
     }
 }

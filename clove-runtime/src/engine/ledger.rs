@@ -1,221 +1,229 @@
 //! Where each message that this process holds for one subscription is.
 //!
-//! A message goes from `waiting` to a slot to the acks or the copies, and leaves when the broker has
-//! confirmed its verdict.
-
-use std::collections::{HashMap, VecDeque};
-use std::time::Duration;
+//! A message waits, runs in a slot, and is then unsettled until the broker accepts its verdict. The
+//! ledger does no I/O and sets no timer.
 
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
+use super::delivery::Delivery;
+use super::gate::{Demand, Event, Gate};
 use super::pace::{self, Pace};
-use crate::adapter::Delivery;
-use crate::{Headers, Outcome};
-
-/// Reading pauses while this many verdicts, or copies of this many bytes, await the broker.
-const MAX_UNSETTLED: usize = 4096;
-const MAX_COPY_BYTES: usize = 16 * 1024 * 1024;
-
-pub(super) struct Waiting<R> {
-    pub(super) delivery: Delivery<R>,
-    pub(super) since: Instant,
-}
+use super::unsettled::Unsettled;
+use super::waiting::Waiting;
+use super::write::Write;
+use crate::Outcome;
 
 /// A message that a handler is running on.
-pub(super) struct Slot<R> {
-    pub(super) receipt: R,
-    pub(super) id: Option<SmolStr>,
-    pub(super) since: Instant,
-}
-
-/// A retry or a dead letter that has yet to be written.
-pub(super) struct Copy<R> {
-    pub(super) ticket: u64,
-    pub(super) delivery: Delivery<R>,
-    pub(super) kind: CopyKind,
-}
-
-pub(super) enum CopyKind {
-    Retry { delay: Duration, headers: Box<Headers> },
-    Dead { reason: String, failures: u32 },
-    Suspect,
-}
-
-impl CopyKind {
-    /// `None` for an ack.
-    pub(super) fn of(outcome: Outcome) -> Option<Self> {
-        match outcome {
-            Outcome::Ack => None,
-            Outcome::Retry { delay, headers, .. } => {
-                Some(Self::Retry { delay, headers: Box::new(headers) })
-            }
-            Outcome::Reject { reason, failures } => Some(Self::Dead { reason, failures }),
-        }
-    }
+struct Slot<R> {
+    receipt: R,
+    id: Option<SmolStr>,
+    since: Instant,
 }
 
 pub(super) struct Ledger<R> {
-    pub(super) waiting: VecDeque<Waiting<R>>,
-    pub(super) waiting_bytes: usize,
-    pub(super) slots: Vec<Option<Slot<R>>>,
-    pub(super) running: usize,
-    /// Handled, oldest first. They stay here until the broker confirms the ack.
-    pub(super) acks: Vec<R>,
-    pub(super) new_copies: Vec<Copy<R>>,
-    copies: HashMap<u64, R>,
-    copy_bytes: usize,
-    /// On their way back to the broker, unstarted.
-    pub(super) releases: Vec<R>,
-    pub(super) handing_back: bool,
-    /// A shutdown has begun, so a batch waits for nothing more.
-    pub(super) closing: bool,
-    /// Suspects are being run, so a batch waits for nothing more.
-    pub(super) isolating: bool,
-    /// Writes that the broker has refused and not yet accepted.
-    pub(super) refusals: usize,
+    gate: Gate,
+    can_release: bool,
+    /// How many of the source's loops may be receiving messages from the broker.
+    fetches: usize,
+    waiting: Waiting<R>,
+    /// Possible poison messages, which are to be moved to the quarantine.
+    suspects: Vec<Delivery<R>>,
+    slots: Vec<Option<Slot<R>>>,
+    running: usize,
+    unsettled: Unsettled<R>,
     /// Every message ever taken in, which lets a drain see that nothing moved.
-    pub(super) received: u64,
-    next_ticket: u64,
-    pub(super) pace: Pace,
-    /// Set while the reader waits for room: how many messages it has already asked for.
-    pub(super) room_wanted: Option<usize>,
+    received: u64,
+    pace: Pace,
 }
 
 impl<R: Clone> Ledger<R> {
-    pub(super) fn new(slots: usize) -> Self {
+    pub(super) fn new(slots: usize, can_release: bool) -> Self {
         Self {
-            waiting: VecDeque::new(),
-            waiting_bytes: 0,
+            gate: Gate::Open,
+            can_release,
+            fetches: 0,
+            waiting: Waiting::new(),
+            suspects: Vec::new(),
             slots: (0..slots).map(|_| None).collect(),
             running: 0,
-            acks: Vec::new(),
-            new_copies: Vec::new(),
-            copies: HashMap::new(),
-            copy_bytes: 0,
-            releases: Vec::new(),
-            handing_back: false,
-            closing: false,
-            isolating: false,
-            refusals: 0,
+            unsettled: Unsettled::new(),
             received: 0,
-            next_ticket: 0,
             pace: Pace::default(),
-            room_wanted: None,
         }
     }
 
-    /// Returns how many there were.
-    pub(super) fn receive(&mut self, deliveries: impl IntoIterator<Item = Delivery<R>>) -> usize {
-        let (since, before, mut bytes) = (Instant::now(), self.waiting.len(), 0);
-        self.waiting.extend(deliveries.into_iter().map(|delivery| {
-            bytes += delivery.message.size();
-            Waiting { delivery, since }
-        }));
-        let count = self.waiting.len() - before;
-        if let Some(average) = bytes.checked_div(count) {
+    pub(super) fn apply(&mut self, event: Event) {
+        self.gate = self.gate.after(event);
+    }
+
+    /// Does what the gate calls for. It follows every other change.
+    pub(super) fn advance(&mut self) {
+        // A broker that is still sending would send a released message straight back here.
+        if self.gate.is_open() || self.fetches > 0 {
+            return;
+        }
+        if !self.suspects.is_empty() {
+            self.unsettled.add(Write::Quarantine(std::mem::take(&mut self.suspects)));
+        }
+        if self.is_releasing() && self.waiting.len() > 0 {
+            self.unsettled.add(Write::Release(self.waiting.remove(|_| true)));
+            self.pace.reset();
+        }
+        if !self.unsettled.has_moves() {
+            self.apply(Event::Cleared);
+        }
+    }
+
+    pub(super) fn begin_fetch(&mut self) {
+        self.fetches += 1;
+    }
+
+    pub(super) fn end_fetch(&mut self) {
+        self.fetches -= 1;
+    }
+
+    pub(super) fn receive(&mut self, deliveries: Vec<Delivery<R>>, now: Instant) {
+        let count = deliveries.len();
+        let bytes_before = self.waiting.bytes();
+        for delivery in deliveries {
+            self.waiting.push(delivery, now);
+        }
+        if let Some(average) = (self.waiting.bytes() - bytes_before).checked_div(count) {
             self.pace.received(average);
         }
-        self.waiting_bytes += bytes;
         self.received += count as u64;
-        if self.handing_back {
-            self.hand_back_waiting();
+    }
+
+    pub(super) fn receive_suspects(&mut self, suspects: Vec<Delivery<R>>) {
+        if !suspects.is_empty() {
+            self.suspects.extend(suspects);
+            self.apply(Event::FoundSuspect);
         }
-        count
+    }
+
+    /// Forgets the messages that have not started and that the broker has taken back.
+    pub(super) fn revoke(&mut self, is_lost: impl Fn(&R) -> bool) {
+        self.suspects.retain(|suspect| !is_lost(&suspect.receipt));
+        self.waiting.remove(is_lost);
     }
 
     pub(super) fn start(&mut self, slot: usize, now: Instant) -> Option<Delivery<R>> {
-        let Waiting { delivery, .. } = self.waiting.pop_front()?;
-        self.waiting_bytes -= delivery.message.size();
-        let (receipt, id) = (delivery.receipt.clone(), delivery.message.shared_id());
-        self.slots[slot] = Some(Slot { receipt, id, since: now });
+        if self.is_releasing() {
+            return None;
+        }
+        let delivery = self.waiting.pop()?;
+        self.slots[slot] = Some(Slot {
+            receipt: delivery.receipt.clone(),
+            id: delivery.message.shared_id(),
+            since: now,
+        });
         self.running += 1;
         Some(delivery)
     }
 
-    /// Frees the slot. Without a copy to write, its message is acked.
     pub(super) fn finish(
         &mut self,
         slot: usize,
+        delivery: Delivery<R>,
+        outcome: Outcome,
         now: Instant,
-        copy: Option<(Delivery<R>, CopyKind)>,
     ) {
+        // The slot is empty if a shutdown gave up on a handler that it could not cancel.
         let Some(Slot { receipt, since, .. }) = self.slots[slot].take() else { return };
         self.running -= 1;
         self.pace.handled(now - since);
-        match copy {
-            None => self.acks.push(receipt),
-            Some((delivery, kind)) => self.add_copy(delivery, kind),
+        match Write::for_outcome(delivery, outcome) {
+            None => self.unsettled.add_ack(receipt),
+            Some(write) => self.unsettled.add(write),
         }
     }
 
-    pub(super) fn add_copy(&mut self, delivery: Delivery<R>, kind: CopyKind) {
-        self.next_ticket += 1;
-        self.copies.insert(self.next_ticket, delivery.receipt.clone());
-        self.copy_bytes += delivery.message.size();
-        self.new_copies.push(Copy { ticket: self.next_ticket, delivery, kind });
+    /// Gives up on what runs, and on what waits and cannot be released. Returns the ids of the
+    /// first, and the number of the second.
+    pub(super) fn abandon(&mut self) -> (Vec<Option<SmolStr>>, usize) {
+        self.apply(Event::HandlersGone);
+        self.running = 0;
+        let ids = self.slots.iter_mut().filter_map(Option::take).map(|slot| slot.id).collect();
+        let dropped = self.waiting.remove(|_| !self.can_release);
+        (ids, dropped.len())
     }
 
-    pub(super) fn copy_written(&mut self, copy: &Copy<R>) {
-        self.copies.remove(&copy.ticket);
-        self.copy_bytes -= copy.delivery.message.size();
-    }
-
-    /// Marks everything that waits, and everything that still arrives, to be handed back.
-    pub(super) fn hand_back_waiting(&mut self) {
-        self.handing_back = true;
-        self.releases.extend(self.waiting.iter().map(|it| it.delivery.receipt.clone()));
-        self.drop_waiting();
+    /// Reads nothing ahead until the handlers have shown their pace again.
+    pub(super) fn slow_start(&mut self) {
         self.pace.reset();
     }
 
-    pub(super) fn drop_waiting(&mut self) {
-        self.waiting.clear();
-        self.waiting_bytes = 0;
+    pub(super) fn unsettled_mut(&mut self) -> &mut Unsettled<R> {
+        &mut self.unsettled
+    }
+
+    pub(super) fn unsettled(&self) -> &Unsettled<R> {
+        &self.unsettled
+    }
+
+    pub(super) fn waiting(&self) -> &Waiting<R> {
+        &self.waiting
+    }
+
+    pub(super) fn gate(&self) -> Gate {
+        self.gate
+    }
+
+    pub(super) fn received(&self) -> u64 {
+        self.received
+    }
+
+    pub(super) fn demand(&self) -> Demand {
+        self.gate.demand(self.window())
     }
 
     /// How many more messages to fetch when `requested` are on their way. Zero until that is enough
     /// to be worth a round trip.
     pub(super) fn room(&self, requested: usize) -> usize {
-        if self.is_backed_up() || !self.releases.is_empty() {
+        if !self.gate.is_open() || self.unsettled.is_full() {
             return 0;
         }
         let slots = self.slots.len();
-        let ahead = if self.waiting_bytes < pace::MAX_BYTES { self.pace.ahead(slots) } else { 0 };
+        let ahead = if self.waiting.bytes() < pace::MAX_BYTES { self.pace.ahead(slots) } else { 0 };
         let room = (slots + ahead).saturating_sub(self.running + self.waiting.len() + requested);
         if room >= ahead / 4 { room } else { 0 }
     }
 
-    /// The most messages to hold at once, at the present pace.
-    pub(super) fn window(&self) -> usize {
-        self.slots.len() + self.pace.ahead(self.slots.len())
+    pub(super) fn free_slots(&self) -> usize {
+        self.slots.len() - self.running
     }
 
-    pub(super) fn unsettled(&self) -> usize {
-        self.acks.len() + self.copies.len()
-    }
-
-    pub(super) fn is_stalled_by_refusals(&self) -> bool {
-        // A broker that pushes up to a limit sends no more while that many are unsettled.
-        let is_blocked =
-            self.unsettled() >= self.window() && self.running + self.waiting.len() == 0;
-        self.refusals > 0
-            && (is_blocked || self.isolating || self.is_backed_up() || !self.releases.is_empty())
-    }
-
-    pub(super) fn is_backed_up(&self) -> bool {
-        self.unsettled() >= MAX_UNSETTLED || self.copy_bytes >= MAX_COPY_BYTES
-    }
-
-    /// Whether what was started from `since` on is done, as far as the broker lets it be.
-    pub(super) fn is_done_since(&self, since: Option<Instant>) -> bool {
-        let is_running =
-            self.slots.iter().flatten().any(|slot| since.is_none_or(|since| slot.since >= since));
-        !is_running && self.waiting.is_empty() && self.unsettled() <= self.refusals
+    /// How many messages a free slot could take now.
+    pub(super) fn startable(&self) -> usize {
+        if self.is_releasing() { 0 } else { self.waiting.len().min(self.free_slots()) }
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.waiting.len() + self.running + self.unsettled() + self.releases.len() == 0
+        self.waiting.len() + self.suspects.len() + self.running + self.unsettled.len() == 0
+    }
+
+    /// Whether the source can close.
+    pub(super) fn is_finished(&self) -> bool {
+        self.gate == Gate::Stopped && self.fetches == 0 && self.is_empty()
+    }
+
+    /// Whether no message can arrive until the broker accepts a write that it has refused.
+    pub(super) fn is_stalled_by_refusals(&self) -> bool {
+        // A broker that pushes up to a limit sends no more while that many are unsettled.
+        let fills_the_window =
+            self.unsettled.len() >= self.window() && self.running + self.waiting.len() == 0;
+        self.unsettled.has_refusals()
+            && (fills_the_window || self.unsettled.is_full() || self.unsettled.has_moves())
+    }
+
+    /// Whether nothing waits, and what was started from `since` on has had its verdict answered.
+    pub(super) fn is_done_since(&self, since: Option<Instant>) -> bool {
+        let is_running = match since {
+            None => self.running > 0,
+            Some(since) => self.slots.iter().flatten().any(|slot| slot.since >= since),
+        };
+        !is_running && self.waiting.len() == 0 && self.unsettled.is_answered()
     }
 
     /// When the longest-running delivery began, and its message's id.
@@ -224,10 +232,21 @@ impl<R: Clone> Ledger<R> {
         Some((oldest.since, oldest.id.clone()))
     }
 
-    pub(super) fn receipts(&self) -> Vec<R> {
+    pub(super) fn receipts(&self) -> impl Iterator<Item = &R> {
         let running = self.slots.iter().flatten().map(|slot| &slot.receipt);
-        let waiting = self.waiting.iter().map(|it| &it.delivery.receipt);
-        let settling = self.acks.iter().chain(self.copies.values()).chain(&self.releases);
-        running.chain(waiting).chain(settling).cloned().collect()
+        let suspects = self.suspects.iter().map(|suspect| &suspect.receipt);
+        running.chain(self.waiting.receipts()).chain(suspects).chain(self.unsettled.receipts())
+    }
+
+    fn is_releasing(&self) -> bool {
+        self.can_release && self.gate.releases()
+    }
+
+    /// The most messages to hold at once, at the present pace.
+    fn window(&self) -> usize {
+        self.slots.len() + self.pace.ahead(self.slots.len())
     }
 }
+
+#[cfg(test)]
+mod tests;

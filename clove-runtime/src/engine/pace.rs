@@ -12,7 +12,7 @@ pub(super) const MAX_BYTES: usize = 4 * 1024 * 1024;
 pub(super) struct Pace {
     handler_time: Duration,
     message_size: usize,
-    /// Trust is earned: each handled message allows one more to be read ahead.
+    /// Slow start, as in TCP: each message handled allows one more to be read ahead.
     handled: usize,
 }
 
@@ -23,7 +23,7 @@ impl Pace {
         self.handled = self.handled.saturating_add(1);
     }
 
-    /// Larger messages are believed at once, and smaller ones slowly.
+    /// The estimate rises at once and falls slowly, because too low an estimate costs memory.
     pub(super) fn received(&mut self, average_size: usize) {
         self.message_size = average_size.max(self.message_size - self.message_size / 4);
     }

@@ -1,82 +1,126 @@
-//! Takes verdicts to the broker, and keeps at it until the broker accepts them.
+//! Takes verdicts and releases to the broker, and keeps at it until the broker accepts them.
+
+use std::sync::Arc;
 
 use futures_util::StreamExt;
+use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
+use parking_lot::Mutex;
 
-use super::Inbox;
-use super::ledger::{Copy, CopyKind};
-use crate::Result;
-use crate::adapter::{Backoff, Source};
+use super::monitor::Signal;
+use super::poison::quarantine;
+use super::shared::Shared;
+use super::source::{PartialAck, Source};
+use super::unsettled::Ticket;
+use super::write::Write;
 use crate::error::catching;
+use crate::retry::Backoff;
+use crate::{Error, Result};
 
 /// Each call carries whatever finished during the one before, so batches form without a timer.
-pub(super) async fn acks<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
+pub(super) async fn send_acks<S: Source>(source: &S, shared: &Shared<S::Receipt>) {
     let mut batch = Vec::new();
     loop {
-        inbox
-            .until(&inbox.has_acks, |ledger| {
-                batch.clone_from(&ledger.acks);
-                (!batch.is_empty()).then_some(())
-            })
-            .await;
-        persist(inbox, "an ack", || source.ack(&batch)).await;
-        inbox.update(|ledger| drop(ledger.acks.drain(..batch.len())));
+        let copy_acks = shared.ledger.wait(Signal::Acks, |ledger| {
+            batch.extend_from_slice(ledger.unsettled().acks());
+            (!batch.is_empty()).then_some(())
+        });
+        copy_acks.await;
+        let failed = match catching(async { source.ack(&batch).await }).await {
+            Ok(()) => Vec::new(),
+            Err(error) => not_acked(&batch, &error),
+        };
+        shared.ledger.update(|ledger| ledger.unsettled_mut().acks_answered(batch.len(), failed));
         batch.clear();
     }
 }
 
-/// Copies are written side by side, so one that is refused holds up no other.
-pub(super) async fn copies<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
-    let mut writes = FuturesUnordered::new();
+fn not_acked<R: Clone>(batch: &[R], error: &Error) -> Vec<R> {
+    match error.find::<PartialAck>() {
+        Some(partial) => partial.failed.iter().filter_map(|&at| batch.get(at)).cloned().collect(),
+        None => batch.to_vec(),
+    }
+}
+
+/// Writes go side by side, so one that is refused holds up no other.
+pub(super) async fn send_writes<S: Source>(source: &S, shared: &Shared<S::Receipt>) {
+    let mut sending = FuturesUnordered::new();
     loop {
-        let new = inbox.until(&inbox.has_copies, |ledger| {
-            (!ledger.new_copies.is_empty()).then(|| std::mem::take(&mut ledger.new_copies))
+        let unsent = shared.ledger.take(Signal::Writes, |ledger| {
+            Some(ledger.unsettled_mut().take_unsent()).filter(|unsent| !unsent.is_empty())
         });
-        let writing = async {
-            while writes.next().await.is_some() {}
+        let progress = async {
+            while sending.next().await.is_some() {}
             std::future::pending().await
         };
-        let new = tokio::select! {
+        let unsent = tokio::select! {
             biased;
-            new = new => new,
-            never = writing => never,
+            unsent = unsent => unsent,
+            never = progress => never,
         };
-        writes.extend(new.into_iter().map(|copy| write(source, inbox, copy)));
+        for (ticket, write) in unsent {
+            sending.push(Sender { source, shared, ticket }.send(write));
+        }
     }
 }
 
-async fn write<S: Source>(source: &S, inbox: &Inbox<S::Receipt>, copy: Copy<S::Receipt>) {
-    match &copy.kind {
-        CopyKind::Retry { delay, headers } => {
-            persist(inbox, "a retry", || source.retry(&copy.delivery, *delay, headers)).await;
-        }
-        CopyKind::Dead { reason, failures } => {
-            persist(inbox, "a dead letter", || source.reject(&copy.delivery, reason, *failures))
-                .await;
-        }
-        CopyKind::Suspect => {
-            persist(inbox, "a redelivered message", || source.set_aside(&copy.delivery)).await;
-            inbox.found_suspect();
-        }
-    }
-    inbox.update(|ledger| ledger.copy_written(&copy));
+/// Sends one write.
+struct Sender<'a, S: Source> {
+    source: &'a S,
+    shared: &'a Shared<S::Receipt>,
+    ticket: Ticket,
 }
 
-/// Repeats `write` until it succeeds, with its last error in health meanwhile.
-pub(super) async fn persist<R: Clone, F>(inbox: &Inbox<R>, what: &str, write: impl Fn() -> F)
-where
-    F: Future<Output = Result<()>>,
-{
-    let (mut failures, mut _shown) = (0_u32, None);
-    while let Err(error) = catching(async { write().await }).await {
-        inbox.ledger.lock().refusals += usize::from(failures == 0);
-        failures = failures.saturating_add(1);
-        _shown = Some(
-            inbox.report(&format!("{what} could not be written, and will be tried again: {error}")),
-        );
-        tokio::time::sleep(Backoff::RECONNECT.delay(failures)).await;
+impl<S: Source> Sender<'_, S> {
+    async fn send(self, write: Arc<Write<S::Receipt>>) {
+        let source = self.source;
+        let policy = &self.shared.policy;
+        match &*write {
+            Write::Retry { delivery, delay, headers } => {
+                self.repeat("a retry", || source.retry(delivery, *delay, headers)).await;
+            }
+            Write::Reject { delivery, reason, failures } => {
+                self.repeat("a dead letter", || source.reject(delivery, reason, *failures)).await;
+            }
+            Write::Ack(receipts) => {
+                let left = Mutex::new(receipts.clone());
+                let ack = || async {
+                    let batch = left.lock().clone();
+                    let result = source.ack(&batch).await;
+                    result.inspect_err(|error| *left.lock() = not_acked(&batch, error))
+                };
+                Box::pin(self.repeat("an ack", ack)).await;
+            }
+            Write::Release(deliveries) => {
+                let left = quarantine::release_by_copy(source, policy, deliveries).await;
+                if !left.is_empty() {
+                    Box::pin(self.repeat("a release", || source.release(&left))).await;
+                }
+            }
+            Write::Quarantine(suspects) => {
+                for round in quarantine::rounds(policy, suspects) {
+                    let stores = round.iter().map(|suspect| {
+                        self.repeat("a quarantined message", move || {
+                            quarantine::store(source, policy, suspect)
+                        })
+                    });
+                    join_all(stores).await;
+                }
+            }
+        }
+        self.shared.ledger.update(|ledger| ledger.unsettled_mut().mark_accepted(self.ticket));
     }
-    if failures > 0 {
-        inbox.ledger.lock().refusals -= 1;
+
+    /// Repeats `write` until it succeeds, with its last error in health meanwhile.
+    async fn repeat<F: Future<Output = Result<()>>>(&self, what: &str, write: impl Fn() -> F) {
+        let mut failures = 0_u32;
+        let mut _reported = None;
+        while let Err(error) = catching(async { write().await }).await {
+            self.shared.ledger.update(|ledger| ledger.unsettled_mut().mark_refused(self.ticket));
+            let problem = format!("{what} could not be written, and will be tried again: {error}");
+            _reported = Some(self.shared.consumer.status.report(&problem));
+            failures = failures.saturating_add(1);
+            tokio::time::sleep(Backoff::RECONNECT.delay(failures)).await;
+        }
     }
 }

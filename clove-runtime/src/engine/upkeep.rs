@@ -4,63 +4,79 @@ use std::time::Duration;
 
 use tokio::time::sleep;
 
-use super::Inbox;
-use crate::adapter::Source;
+use super::gate::Event;
+use super::ledger::Ledger;
+use super::shared::Shared;
+use super::source::Source;
+use super::terms::Release;
 use crate::error::catching;
 
 /// A delivery is reported once it has run for this long, or for a whole lease if that is shorter.
 const LONG_RUNNING: Duration = Duration::from_secs(30);
+const WAIT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(super) async fn renew_leases<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
-    let Some(lease) = source.lease() else { return };
-    let mut _shown = None;
+pub(super) async fn renew_leases<S: Source>(source: &S, shared: &Shared<S::Receipt>) {
+    let Some(lease) = shared.terms.lease else { return };
+    let mut _reported = None;
     loop {
-        inbox.busy().await;
+        shared.busy().await;
         sleep(lease / 3).await;
         loop {
-            let held = inbox.held();
+            let held = shared.held();
             let renewed =
                 if held.is_empty() { Ok(()) } else { catching(source.renew(&held)).await };
-            _shown = renewed
-                .err()
-                .map(|error| inbox.report(&format!("leases could not be renewed: {error}")));
-            if _shown.is_none() {
-                break;
-            }
+            let Err(error) = renewed else { break };
+            let problem = format!("leases could not be renewed: {error}");
+            _reported = Some(shared.consumer.status.report(&problem));
             sleep((lease / 10).min(Duration::from_secs(1))).await;
         }
+        _reported = None;
     }
 }
 
-pub(super) async fn report_long_deliveries<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
-    let threshold = threshold(source);
+/// When handlers turn slow, what was read ahead goes back, for replicas that have room.
+pub(super) async fn release_long_waits<R: Clone>(shared: &Shared<R>) {
+    if shared.terms.release == Release::Never {
+        return;
+    }
+    loop {
+        shared.busy().await;
+        sleep(WAIT_CHECK_INTERVAL).await;
+        shared.ledger.update(|ledger| {
+            if let Some((oldest, since)) = ledger.waiting().oldest()
+                && since.elapsed() >= shared.policy.patience(&oldest.message)
+            {
+                ledger.apply(Event::WaitedTooLong);
+            }
+        });
+    }
+}
+
+/// Logs each long delivery once. Health shows it for as long as it runs.
+pub(super) async fn log_long_deliveries<R: Clone>(shared: &Shared<R>) {
     let mut logged = None;
     loop {
-        inbox.busy().await;
-        sleep(threshold / 4).await;
-        let oldest = inbox.ledger.lock().oldest_running();
-        if let Some((since, id)) = oldest.filter(|(since, _)| since.elapsed() >= threshold) {
-            // Once for each delivery. Health shows it for as long as it runs.
-            if logged.replace(since) != Some(since) {
-                inbox.consumer.status.warn(&describe_long(since.elapsed(), id.as_deref()));
-            }
+        shared.busy().await;
+        sleep(threshold(shared) / 4).await;
+        let oldest = shared.ledger.read(Ledger::oldest_running);
+        if let Some(description) = long_delivery(shared)
+            && logged != oldest
+        {
+            shared.consumer.status.warn(&description);
+            logged = oldest;
         }
     }
 }
 
-/// For health: the delivery that has run for too long, if there is one.
-pub(super) fn long_delivery<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) -> Option<String> {
-    let (since, id) = inbox.ledger.lock().oldest_running()?;
-    (since.elapsed() >= threshold(source)).then(|| describe_long(since.elapsed(), id.as_deref()))
+/// Describes the delivery that has run for too long, if there is one.
+pub(super) fn long_delivery<R: Clone>(shared: &Shared<R>) -> Option<String> {
+    let (since, id) = shared.ledger.read(Ledger::oldest_running)?;
+    let elapsed = since.elapsed();
+    let id = id.as_deref().unwrap_or("without an id");
+    (elapsed >= threshold(shared))
+        .then(|| format!("a handler has been running for {elapsed:.1?} on message {id:.100}"))
 }
 
-fn threshold(source: &impl Source) -> Duration {
-    source.lease().map_or(LONG_RUNNING, |lease| lease.min(LONG_RUNNING))
-}
-
-fn describe_long(elapsed: Duration, id: Option<&str>) -> String {
-    format!(
-        "a handler has been running for {elapsed:.1?} on message {:.100}",
-        id.unwrap_or("without an id")
-    )
+fn threshold<R>(shared: &Shared<R>) -> Duration {
+    shared.terms.lease.map_or(LONG_RUNNING, |lease| lease.min(LONG_RUNNING))
 }

@@ -4,18 +4,17 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::Inbox;
+use super::delivery::Delivery;
+use super::monitor::Signal;
+use super::shared::Shared;
 use crate::Outcome;
-use crate::adapter::Delivery;
 use crate::delivery::BatchPolicy;
 
-/// Handlers that never wait would keep their thread from their own reads and acks: tokio lets no other
-/// thread take the task that was woken last.
-pub(super) const BROKER_SLICE: Duration = Duration::from_micros(40);
-/// With no broker to keep busy, fewer switches are quicker.
-pub(super) const IN_PROCESS_SLICE: Duration = Duration::from_micros(250);
+/// How long a worker runs handlers that never wait before it yields. A task that it wakes goes into
+/// its thread's LIFO slot, from which tokio lets no other thread steal.
+const TIME_SLICE: Duration = Duration::from_micros(250);
 
 tokio::task_local!(static IN_HANDLER: ());
 
@@ -24,95 +23,90 @@ pub fn in_handler() -> bool {
     IN_HANDLER.try_with(|()| ()).is_ok()
 }
 
-pub(super) async fn work<R: Clone>(inbox: Arc<Inbox<R>>, worker: usize, slice: Duration) {
-    match inbox.consumer.batch {
-        None => IN_HANDLER.scope((), run_singles(&inbox, worker, slice)).await,
-        Some(policy) => IN_HANDLER.scope((), Box::pin(run_batches(&inbox, worker, policy))).await,
+pub(super) async fn work<R: Clone>(shared: Arc<Shared<R>>, worker: usize) {
+    match shared.consumer.batch {
+        None => IN_HANDLER.scope((), run_singles(&shared, worker)).await,
+        Some(policy) => IN_HANDLER.scope((), Box::pin(run_batches(&shared, worker, policy))).await,
     }
 }
 
-async fn run_singles<R: Clone>(inbox: &Inbox<R>, slot: usize, slice: Duration) {
+async fn run_singles<R: Clone>(shared: &Shared<R>, slot: usize) {
     loop {
-        let (mut delivery, mut slice_start) = inbox
-            .until(&inbox.has_work, |ledger| {
-                let now = Instant::now();
-                Some((ledger.start(slot, now)?, now))
-            })
-            .await;
-        loop {
-            let outcome = inbox.consumer.deliver(&delivery.message).await;
-            if let Some(delay) = delay_to_keep(inbox, &outcome) {
+        let first = shared.ledger.take(Signal::Work, |it| it.start(slot, Instant::now())).await;
+        let mut next = Some(first);
+        let mut slice_began = Instant::now();
+        while let Some(delivery) = next {
+            let outcome = shared.consumer.deliver(&delivery.message).await;
+            if let Some(delay) = delay_in_process(shared, &outcome) {
                 sleep(delay).await;
             }
             let now = Instant::now();
-            let Some(next) =
-                inbox.finish([(slot, delivery, outcome)], now, |ledger| ledger.start(slot, now))
-            else {
-                break;
-            };
-            delivery = next;
-            if now - slice_start > slice {
+            next = shared.ledger.update(|ledger| {
+                ledger.finish(slot, delivery, outcome, now);
+                ledger.start(slot, now)
+            });
+            if now - slice_began > TIME_SLICE {
                 tokio::task::yield_now().await;
-                slice_start = Instant::now();
+                slice_began = Instant::now();
             }
         }
     }
 }
 
-async fn run_batches<R: Clone>(
-    inbox: &Inbox<R>,
-    worker: usize,
-    BatchPolicy { size, wait }: BatchPolicy,
-) {
-    let slots = worker * size..(worker + 1) * size;
+async fn run_batches<R: Clone>(shared: &Shared<R>, worker: usize, policy: BatchPolicy) {
+    let slots = worker * policy.size..(worker + 1) * policy.size;
+    let finish = |finished: Vec<(usize, (Delivery<R>, Outcome))>| {
+        let now = Instant::now();
+        shared.ledger.update(|ledger| {
+            for (slot, (delivery, outcome)) in finished {
+                ledger.finish(slot, delivery, outcome, now);
+            }
+        });
+    };
     loop {
-        let deliveries = collect(inbox, slots.clone(), wait).await;
-        let outcomes = inbox
-            .consumer
-            .deliver_batch(deliveries.iter().map(|it| it.message.clone()).collect())
-            .await;
-        let delay = outcomes.iter().filter_map(|outcome| delay_to_keep(inbox, outcome)).max();
-        let finished = slots
+        let deliveries = collect(shared, slots.clone(), policy.wait).await;
+        let messages = deliveries.iter().map(|delivery| delivery.message.clone()).collect();
+        let outcomes = shared.consumer.deliver_batch(messages).await;
+        let delay = outcomes.iter().filter_map(|outcome| delay_in_process(shared, outcome)).max();
+        let (at_once, later) = slots
             .clone()
-            .zip(deliveries)
-            .zip(outcomes)
-            .map(|((slot, delivery), outcome)| (slot, delivery, outcome));
-        let (at_once, later): (Vec<_>, Vec<_>) =
-            finished.partition(|(.., outcome)| delay_to_keep(inbox, outcome).is_none());
-        inbox.finish(at_once, Instant::now(), |_| ());
+            .zip(deliveries.into_iter().zip(outcomes))
+            .partition(|(_, (_, outcome))| delay_in_process(shared, outcome).is_none());
+        finish(at_once);
         if let Some(delay) = delay {
             sleep(delay).await;
-            inbox.finish(later, Instant::now(), |_| ());
+            finish(later);
         }
         tokio::task::yield_now().await;
     }
 }
 
-/// Fills the slots until they are full, the first message has waited `wait`, or there is a reason to hurry.
+/// Fills the slots until they are full, the first message has waited `wait`, or the gate says to hurry.
 async fn collect<R: Clone>(
-    inbox: &Inbox<R>,
+    shared: &Shared<R>,
     slots: Range<usize>,
     wait: Duration,
 ) -> Vec<Delivery<R>> {
     // Workers that collected side by side would each end up with part of a batch.
-    let _turn = inbox.collecting.lock().await;
+    let _collecting = shared.collecting.lock().await;
     let mut batch = Vec::new();
-    let mut take_until = async |enough: usize, or_hurried: bool| {
-        let taken = inbox.until(&inbox.has_work, |ledger| {
-            let (now, free) = (Instant::now(), slots.start + batch.len()..slots.end);
+    let mut fill_to = async |wanted: usize| {
+        let filled = shared.ledger.take(Signal::Work, |ledger| {
+            let now = Instant::now();
+            let free = slots.start + batch.len()..slots.end;
             batch.extend(free.map_while(|slot| ledger.start(slot, now)));
-            (batch.len() >= enough || (or_hurried && (ledger.closing || ledger.isolating)))
-                .then_some(())
+            let enough = if ledger.gate().hurries_batches() { 1 } else { wanted };
+            (batch.len() >= enough).then_some(())
         });
-        taken.await;
+        filled.await;
     };
-    take_until(1, false).await;
-    let _ = timeout_at(Instant::now() + wait, take_until(slots.len(), true)).await;
+    fill_to(1).await;
+    let _ = timeout(wait, fill_to(slots.len())).await;
     batch
 }
 
 /// A `retry_after` on a bus that cannot delay is waited out here, holding the handler's place.
-fn delay_to_keep<R>(inbox: &Inbox<R>, outcome: &Outcome) -> Option<Duration> {
+fn delay_in_process<R>(shared: &Shared<R>, outcome: &Outcome) -> Option<Duration> {
     let Outcome::Retry { delay, .. } = *outcome else { return None };
-    (!inbox.consumer.bus_delays && !delay.is_zero()).then_some(delay)
+    (!shared.consumer.bus_delays && !delay.is_zero()).then_some(delay)
 }

@@ -17,3 +17,15 @@ pub(crate) use no_meters::*;
 pub(crate) use otel::*;
 #[cfg(not(feature = "otel"))]
 pub(crate) use plain_spans::*;
+
+use crate::subscription::Subscription;
+
+/// What names a consumer in logs, spans and metrics.
+#[derive(Clone, Copy)]
+pub(crate) struct Labels {
+    pub(crate) name: &'static str,
+    pub(crate) bus: &'static str,
+    #[cfg_attr(not(feature = "otel"), expect(dead_code))]
+    pub(crate) system: &'static str,
+    pub(crate) subscription: Subscription,
+}

@@ -7,13 +7,13 @@ use opentelemetry_sdk::propagation::TraceContextPropagator;
 use tracing::Span;
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
-use crate::adapter::Outgoing;
-use crate::delivery::Consumer;
-use crate::{BoxBus, Bus, Headers, Message};
+use super::Labels;
+use crate::outgoing::Outgoing;
+use crate::{Headers, Message};
 
-pub(crate) fn delivery_span(consumer: &Consumer, messages: &[Message]) -> Span {
-    let (only, subscription) =
-        (messages.first().filter(|_| consumer.batch.is_none()), consumer.subscription);
+pub(crate) fn delivery_span(consumer: &Labels, messages: &[Message], is_batch: bool) -> Span {
+    let only = messages.first().filter(|_| !is_batch);
+    let subscription = consumer.subscription;
     let span = tracing::info_span!(
         "delivery",
         consumer = consumer.name,
@@ -30,7 +30,7 @@ pub(crate) fn delivery_span(consumer: &Consumer, messages: &[Message]) -> Span {
         messaging.destination.template = subscription.pattern.then_some(subscription.channel),
         messaging.consumer.group.name = subscription.name,
         messaging.message.id = only.and_then(Message::id),
-        messaging.batch.message_count = consumer.batch.map(|_| messages.len() as i64),
+        messaging.batch.message_count = is_batch.then_some(messages.len() as i64),
     );
     if !span.is_disabled() {
         for context in messages.iter().filter_map(|message| extract(message.headers())) {
@@ -45,18 +45,18 @@ pub(crate) fn delivery_span(consumer: &Consumer, messages: &[Message]) -> Span {
 
 /// Also puts the span's context in the message, if the bus has headers. A context that the message has
 /// already, as from an outbox, is the span's parent.
-pub(crate) fn publish_span(bus: &BoxBus, message: &mut Outgoing) -> Span {
+pub(crate) fn publish_span(system: &str, has_headers: bool, message: &mut Outgoing) -> Span {
     let span = tracing::info_span!(
         "publish",
         otel.name = format!("send {}", message.channel()),
         otel.kind = "producer",
-        messaging.system = bus.system(),
+        messaging.system = system,
         messaging.operation.name = "send",
         "messaging.operation.type" = "send",
         messaging.destination.name = message.channel(),
         messaging.message.id = message.id(),
     );
-    if !span.is_disabled() && bus.has_headers() {
+    if !span.is_disabled() && has_headers {
         match extract(message.headers()) {
             Some(context) => drop(span.set_parent(context)),
             None => TraceContextPropagator::new()

@@ -2,12 +2,12 @@
 
 use tracing::Span;
 
-use crate::adapter::Outgoing;
-use crate::delivery::Consumer;
-use crate::{BoxBus, Message};
+use super::Labels;
+use crate::Message;
+use crate::outgoing::Outgoing;
 
-pub(crate) fn delivery_span(consumer: &Consumer, messages: &[Message]) -> Span {
-    let only = if let [only] = messages { Some(only) } else { None };
+pub(crate) fn delivery_span(consumer: &Labels, messages: &[Message], is_batch: bool) -> Span {
+    let only = messages.first().filter(|_| !is_batch);
     tracing::info_span!(
         "delivery",
         consumer = consumer.name,
@@ -19,7 +19,7 @@ pub(crate) fn delivery_span(consumer: &Consumer, messages: &[Message]) -> Span {
     )
 }
 
-pub(crate) fn publish_span(_bus: &BoxBus, _message: &mut Outgoing) -> Span {
+pub(crate) fn publish_span(_system: &str, _has_headers: bool, _message: &mut Outgoing) -> Span {
     Span::none()
 }
 

@@ -114,7 +114,7 @@ async fn main() {
     let app = producer(bus.unwrap(), &CONSUMERS).await;
 
     let (confirmed, (faults, memory)) = tokio::join!(
-        publish_all(&app, &options),
+        publish_paced(&app, &options),
         inject_faults(&mut servers, &mut replicas, &options)
     );
     // Not every broker can say what it has pending, so the end is when all is accounted for, or when
@@ -153,7 +153,7 @@ async fn main() {
 }
 
 /// Returns whether each publish was confirmed.
-async fn publish_all(app: &App<Ctx>, options: &Options) -> Vec<bool> {
+async fn publish_paced(app: &App<Ctx>, options: &Options) -> Vec<bool> {
     let (ctx, began) = (app.ctx(), tokio::time::Instant::now());
     let duration = Duration::from_secs_f64(options.spacing * f64::from(options.faults + 1));
     let publish = async |n| {

@@ -36,3 +36,20 @@ async fn together(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()>
     }
     Ok(())
 }
+
+/// Each call takes a while, whatever its size. A job that kills the process runs first.
+#[consumer(
+    bus = "events",
+    channel = "large",
+    subscription = "large",
+    batch(size = 2000, wait = "300ms")
+)]
+async fn large(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
+    tokio::time::sleep(std::time::Duration::from_millis(200)).await;
+    let mut jobs: Vec<_> = jobs.into_iter().zip(messages).collect();
+    jobs.sort_by_key(|(job, _)| !job.kills_process);
+    for (job, message) in jobs {
+        ctx.journal.run(job, message).await?;
+    }
+    Ok(())
+}

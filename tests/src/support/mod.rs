@@ -5,6 +5,7 @@ mod worker;
 
 use clove_runtime::{App, BoxBus, Bus, DeadLetter, State};
 pub use clove_test_support::*;
+use futures_util::StreamExt;
 pub use tuning::Tuning;
 pub use worker::{Event, Workers};
 
@@ -34,6 +35,13 @@ pub async fn publish(app: &App<Ctx>, channel: &str, jobs: impl IntoIterator<Item
     for job in jobs {
         ctx.bus.events.publish(channel, &job).await.unwrap();
     }
+}
+
+/// Side by side, and so in no set order.
+pub async fn publish_all(app: &App<Ctx>, channel: &str, jobs: impl IntoIterator<Item = Job>) {
+    let ctx = app.ctx();
+    let publish = async |job| ctx.bus.events.publish(channel, &job).await.unwrap();
+    futures_util::stream::iter(jobs).for_each_concurrent(64, publish).await;
 }
 
 pub async fn wait_for_state(app: &App<Ctx>, state: State) {

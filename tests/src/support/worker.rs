@@ -46,6 +46,7 @@ impl Workers {
         let mut command = Command::new(&self.program);
         command.env("CLOVE_TEST_BUS", url).env("CLOVE_TEST_JOURNAL", self.journal());
         command.env("CLOVE_TEST_TUNING", serde_json::to_string(&self.tuning).unwrap());
+        command.env("TOKIO_WORKER_THREADS", "2");
         command
     }
 

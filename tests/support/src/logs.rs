@@ -1,25 +1,32 @@
-use std::cell::RefCell;
 use std::io::Write;
-use std::sync::Once;
+use std::sync::{Arc, Mutex, Once};
 
-thread_local!(static CAPTURED: RefCell<String> = const { RefCell::new(String::new()) });
+use tracing_subscriber::util::SubscriberInitExt;
 
-/// What is logged on this thread, which is all of a single-threaded test.
-pub struct Logs;
+/// What is logged on this thread, and on the threads of the buses that it connects, for as long as
+/// this lives.
+pub struct Logs {
+    captured: Captured,
+    _subscriber: tracing::subscriber::DefaultGuard,
+}
+
+#[derive(Clone, Default)]
+struct Captured(Arc<Mutex<String>>);
 
 impl Logs {
-    /// Installs the subscriber for the whole process. A test that sets one for its own thread calls this
-    /// first too: while there is only one, `tracing` can switch off an event for every thread.
+    /// A test that sets a subscriber of its own calls this first too: while there is only one,
+    /// `tracing` can switch off an event for every thread.
     pub fn capture() -> Self {
         static INSTALL: Once = Once::new();
-        INSTALL
-            .call_once(|| tracing_subscriber::fmt().with_ansi(false).with_writer(|| Logs).init());
-        CAPTURED.take();
-        Self
+        INSTALL.call_once(|| tracing_subscriber::fmt().with_ansi(false).with_test_writer().init());
+        let captured = Captured::default();
+        let writer = captured.clone();
+        let lines = tracing_subscriber::fmt().with_ansi(false).with_writer(move || writer.clone());
+        Self { captured, _subscriber: lines.finish().set_default() }
     }
 
     pub fn text(&self) -> String {
-        CAPTURED.with_borrow(String::clone)
+        self.captured.0.lock().unwrap().clone()
     }
 
     pub fn lines_with(&self, part: &str) -> Vec<String> {
@@ -27,12 +34,12 @@ impl Logs {
     }
 }
 
-impl Write for Logs {
+impl Write for Captured {
     fn write(&mut self, bytes: &[u8]) -> std::io::Result<usize> {
         let text = String::from_utf8_lossy(bytes);
         // The test runner shows this when a test fails.
         print!("{text}");
-        CAPTURED.with_borrow_mut(|captured| captured.push_str(&text));
+        self.0.lock().unwrap().push_str(&text);
         Ok(bytes.len())
     }
 

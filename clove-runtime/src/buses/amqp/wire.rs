@@ -1,0 +1,159 @@
+//! The stored format: how a message becomes AMQP properties, and back.
+
+use std::time::{Duration, SystemTime};
+
+use lapin::BasicProperties;
+use lapin::types::{AMQPValue, FieldTable, ShortString};
+
+use crate::adapter::{Outgoing, Subscription};
+use crate::buses::shared::envelope;
+use crate::{Headers, Message};
+
+const PERSISTENT: u8 = 2;
+/// All of a message's properties must fit one frame, of 128 KiB by default.
+const MAX_HEADER_BYTES: usize = 120 * 1024;
+
+/// Headers that steer RabbitMQ, or that it writes. On a copy they would send it astray or drop it.
+fn is_the_brokers(name: &str) -> bool {
+    matches!(name, "CC" | "BCC" | "x-death" | "x-delivery-count" | "x-acquired-count")
+        || ["x-first-death-", "x-last-death-"].iter().any(|prefix| name.starts_with(prefix))
+}
+
+/// The routing key and the properties.
+pub(super) fn outgoing(message: &Outgoing) -> Result<(ShortString, BasicProperties), String> {
+    let short = |what, text: &str| {
+        ShortString::try_new(text)
+            .map_err(|_| format!("RabbitMQ allows 255 bytes in {what}, not {}", text.len()))
+    };
+    let (now, mut table) = (SystemTime::now(), FieldTable::default());
+    for (name, value) in message.headers() {
+        if is_the_brokers(name) {
+            return Err(format!(
+                "the header {name:?} has a meaning of its own on RabbitMQ: choose another name"
+            ));
+        }
+        table.insert(short("a header's name", name)?, text(value));
+    }
+    table.insert(envelope::TIMESTAMP.into(), text(&envelope::write_time(now)));
+    if let Some(key) = message.key() {
+        table.insert(envelope::KEY.into(), text(key));
+    }
+    // The broker gives no ids, and idempotent handlers need one.
+    let id = message.id().map_or_else(
+        || Ok(format!("{:032x}", fastrand::u128(..)).into()),
+        |id| short("an id", id),
+    )?;
+    let seconds = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let properties = BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_message_id(id)
+        .with_timestamp(seconds);
+    Ok((short("a channel's name", message.channel())?, properties.with_headers(table)))
+}
+
+/// The message as the broker describes it, and its headers, reserved ones included.
+pub(super) fn incoming(
+    subscription: &Subscription,
+    key: &str,
+    body: Vec<u8>,
+    properties: &BasicProperties,
+) -> (Message, Headers) {
+    let time = properties
+        .timestamp()
+        .and_then(|seconds| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
+    let id = properties.message_id().as_ref().map(ShortString::as_str);
+    let message =
+        Message::new(subscription, body).with_channel(key).with_id(id).with_timestamp(time);
+    let fields = properties
+        .headers()
+        .iter()
+        .flat_map(FieldTable::inner)
+        .filter(|(name, _)| !is_the_brokers(name.as_str()));
+    (
+        message,
+        fields.filter_map(|(name, value)| Some((name.to_string(), as_text(value)?))).collect(),
+    )
+}
+
+/// Which delivery this is, from 1. Only a quorum queue counts; on another, any repeat may be the last.
+pub(super) fn delivery_number(redelivered: bool, properties: &BasicProperties) -> Option<u32> {
+    if !redelivered {
+        return Some(1);
+    }
+    let fields = properties.headers().as_ref()?.inner();
+    let earlier = ["x-delivery-count", "x-acquired-count"]
+        .iter()
+        .find_map(|name| as_text(fields.get(*name)?)?.parse::<u32>().ok());
+    earlier.map(|earlier| earlier.saturating_add(1))
+}
+
+/// The original's properties with `headers`. A header that is unchanged keeps its type and its bytes.
+pub(super) fn copy(original: &BasicProperties, mut headers: Headers) -> BasicProperties {
+    let unchanged = |name: &str, value: &str| {
+        original
+            .headers()
+            .as_ref()?
+            .inner()
+            .get(name)
+            .filter(|old| as_text(old).as_deref() == Some(value))
+    };
+    envelope::shrink(&mut headers, MAX_HEADER_BYTES, |name, value| 16 + name.len() + value.len());
+    let mut table = FieldTable::default();
+    for (name, value) in &headers {
+        table.insert(
+            ShortString::truncated(name),
+            unchanged(name, value).cloned().unwrap_or_else(|| text(value)),
+        );
+    }
+    let mut properties =
+        BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(table);
+    // Not `expiration`, which would drop the copy, nor `user_id`, which the broker checks against ours.
+    macro_rules! keep {
+        ($($get:ident $set:ident,)*) => {$(
+            if let Some(value) = original.$get().as_ref().map(ToOwned::to_owned) {
+                properties = properties.$set(value);
+            }
+        )*};
+    }
+    keep! {
+        content_type with_content_type,
+        content_encoding with_content_encoding,
+        correlation_id with_correlation_id,
+        reply_to with_reply_to,
+        message_id with_message_id,
+        timestamp with_timestamp,
+        kind with_type,
+        app_id with_app_id,
+    }
+    properties
+}
+
+fn text(value: &str) -> AMQPValue {
+    AMQPValue::LongString(value.into())
+}
+
+fn as_text(value: &AMQPValue) -> Option<String> {
+    match as_json(value) {
+        serde_json::Value::Null => None,
+        serde_json::Value::String(text) => Some(text),
+        other => Some(other.to_string()),
+    }
+}
+
+fn as_json(value: &AMQPValue) -> serde_json::Value {
+    match value {
+        AMQPValue::LongString(bytes) => String::from_utf8_lossy(bytes.as_bytes()).into(),
+        AMQPValue::ByteArray(bytes) => String::from_utf8_lossy(bytes.as_slice()).into(),
+        AMQPValue::FieldArray(items) => items.as_slice().iter().map(as_json).collect(),
+        AMQPValue::FieldTable(table) => {
+            table.inner().iter().map(|(name, value)| (name.to_string(), as_json(value))).collect()
+        }
+        // The rest serialize as `{"<type>": value}`.
+        scalar => match serde_json::to_value(scalar) {
+            Ok(serde_json::Value::Object(tagged)) => {
+                tagged.into_values().next().unwrap_or_default()
+            }
+            _ => serde_json::Value::Null,
+        },
+    }
+}

@@ -1,0 +1,191 @@
+//! The stored format: how headers become a NATS header block, and back.
+
+use std::time::{Duration, SystemTime};
+
+use async_nats::{HeaderMap, HeaderName, StatusCode};
+
+use crate::Headers;
+use crate::adapter::Outgoing;
+use crate::buses::shared::envelope;
+
+/// The headers that a NATS header block cannot hold as they are, as one JSON object.
+const ESCAPED: &str = "x-clove-headers";
+/// On a retry that waits: for how many milliseconds after the server stored it.
+pub(super) const DELAY: &str = "x-clove-delay";
+/// On a copy that had no room for its body: the body's sequence in the stream of bodies.
+pub(super) const BODY_AT: &str = "x-clove-body-at";
+pub(super) const DEDUPLICATION_ID: &str = "Nats-Msg-Id";
+
+/// JetStream refuses a block over 64 KiB.
+const MAX_HEADER_BYTES: usize = 60 * 1024;
+
+pub(super) fn outgoing(message: &Outgoing) -> Option<HeaderMap> {
+    // The id does not go in `Nats-Msg-Id`: a stream drops a repeat of that even on another subject.
+    let reserved = [(envelope::ID, message.id()), (envelope::KEY, message.key())];
+    let own = message.headers().iter().map(|(name, value)| (name.as_str(), value.as_str()));
+    let mut headers =
+        own.chain(reserved.into_iter().filter_map(|(name, value)| Some((name, value?)))).peekable();
+    headers.peek().is_some().then(|| encode(headers))
+}
+
+/// `unique` makes the stream drop a repeat of this copy, as after a lost reply.
+pub(super) fn copy(mut headers: Headers, unique: &str) -> HeaderMap {
+    envelope::shrink(&mut headers, MAX_HEADER_BYTES, |name, value| {
+        serde_json::json!([name, value]).to_string().len()
+    });
+    let mut block = encode(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    block.insert(DEDUPLICATION_ID, unique);
+    block
+}
+
+fn encode<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> HeaderMap {
+    let (mut block, mut escaped) = (HeaderMap::new(), indexmap::IndexMap::new());
+    for (name, value) in headers {
+        // The server acts on `Nats-` headers, and clients trim values.
+        let is_plain = !name.is_empty()
+            && !name.to_lowercase().starts_with("nats-")
+            && value.trim() == value
+            && !value.contains(['\r', '\n']);
+        match name.parse::<HeaderName>() {
+            Ok(name) if is_plain => block.insert(name, value),
+            _ => drop(escaped.insert(name, value)),
+        }
+    }
+    if !escaped.is_empty() {
+        block.insert(ESCAPED, serde_json::to_string(&escaped).expect("a map of strings is JSON"));
+    }
+    block
+}
+
+pub(super) fn decode(block: Option<&HeaderMap>) -> Headers {
+    let lines = block.into_iter().flat_map(HeaderMap::iter);
+    gather(
+        lines.flat_map(|(name, values)| {
+            values.iter().map(move |value| (name.as_ref(), value.as_str()))
+        }),
+    )
+}
+
+/// The sequence of a copy's body, if that is kept apart.
+pub(super) fn kept_at(headers: &Headers) -> Option<u64> {
+    headers.get(BODY_AT)?.parse().ok()
+}
+
+/// Reads a raw block leniently. Also says whether the client could have read it.
+pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
+    let text = String::from_utf8_lossy(block);
+    let lines = || text.lines().skip(1).filter(|line| !line.is_empty());
+    let is_legal = |line: &str| {
+        line.split_once(':').is_some_and(|(name, _)| name.parse::<HeaderName>().is_ok())
+    };
+    let is_readable = block.is_empty()
+        || (str::from_utf8(block).is_ok_and(has_legal_status)
+            && lines().enumerate().all(|(index, line)| {
+                is_legal(line) || (index > 0 && line.starts_with(char::is_whitespace))
+            }));
+    (
+        gather(
+            lines()
+                .filter_map(|line| line.split_once(':'))
+                .map(|(name, value)| (name, value.trim())),
+        ),
+        is_readable,
+    )
+}
+
+fn has_legal_status(block: &str) -> bool {
+    let status = block.lines().next().and_then(|line| line.strip_prefix("NATS/1.0"));
+    status.is_some_and(|status| {
+        status.split_whitespace().next().is_none_or(|code| code.parse::<StatusCode>().is_ok())
+    })
+}
+
+fn gather<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> Headers {
+    let (mut headers, mut escaped) = (Headers::new(), Headers::new());
+    for (name, value) in lines {
+        match headers.get_mut(name) {
+            _ if name == ESCAPED => escaped = serde_json::from_str(value).unwrap_or_default(),
+            Some(earlier) => *earlier = format!("{earlier}, {value}"),
+            None => drop(headers.insert(name.to_owned(), value.to_owned())),
+        }
+    }
+    // Another producer's id for the message. A copy's own is hidden by the id that it carries.
+    if let Some(id) = headers.shift_remove(DEDUPLICATION_ID) {
+        headers.entry(envelope::ID.to_owned()).or_insert(id);
+    }
+    headers.extend(escaped);
+    headers
+}
+
+/// An ack subject's tokens, from the stream's name on.
+fn ack_tokens(subject: &str) -> Option<impl Iterator<Item = &str>> {
+    let tokens = subject.strip_prefix("$JS.ACK.")?.split('.');
+    let skipped = if tokens.clone().count() == 7 { 0 } else { 2 };
+    Some(tokens.skip(skipped))
+}
+
+/// `<stream>.<consumer>`
+pub(super) fn consumer_of(ack_subject: &str) -> Option<String> {
+    Some(ack_tokens(ack_subject)?.take(2).collect::<Vec<_>>().join("."))
+}
+
+/// What a delivery's ack subject says about it.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Stamp {
+    pub(super) delivery: u32,
+    pub(super) sequence: u64,
+    /// On the server's clock, since 1970.
+    pub(super) stored: Duration,
+}
+
+impl Stamp {
+    /// `$JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<delivery>.<sequence>.<_>.<nanoseconds>.<_>[..]`
+    pub(super) fn parse(subject: &str) -> Option<Self> {
+        let mut numbers = ack_tokens(subject)?.skip(2).map(str::parse::<u64>);
+        let (delivery, sequence, stored) =
+            (numbers.next()?.ok()?, numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
+        Some(Self {
+            delivery: delivery.try_into().unwrap_or(u32::MAX),
+            sequence,
+            stored: Duration::from_nanos(stored),
+        })
+    }
+
+    /// To the millisecond, as a copy carries it.
+    pub(super) fn time(&self) -> SystemTime {
+        SystemTime::UNIX_EPOCH + Duration::from_millis(self.stored.as_millis() as u64)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::text::noise;
+
+    #[test]
+    fn any_headers_survive_the_wire() {
+        let mut rng = fastrand::Rng::with_seed(21);
+        for _ in 0..3000 {
+            let mut text = || {
+                ["", "Nats-Rollup", DEDUPLICATION_ID][rng.usize(..3)].to_owned()
+                    + &noise(&mut rng, "a: \t\r\n\"é", 0..3)
+            };
+            let headers: Headers = (0..3).map(|_| (text(), text())).collect();
+            let block = encode(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+            let lines = block.iter().map(|(name, values)| format!("{name}: {}\r\n", values[0]));
+            assert_eq!(
+                decode_raw(format!("NATS/1.0\r\n{}\r\n", lines.collect::<String>()).as_bytes()),
+                (headers.clone(), true)
+            );
+            assert_eq!(decode(Some(&block)), headers);
+        }
+    }
+
+    #[test]
+    fn reads_both_forms_of_ack_subject() {
+        let stamp = Some(Stamp { delivery: 2, sequence: 7, stored: Duration::from_nanos(99) });
+        assert_eq!(Stamp::parse("$JS.ACK.s.c.2.7.5.99.0"), stamp);
+        assert_eq!(Stamp::parse("$JS.ACK._.hash.s.c.2.7.5.99.0.token"), stamp);
+        assert_eq!(Stamp::parse("$JS.ACK.s.c.2"), None);
+    }
+}

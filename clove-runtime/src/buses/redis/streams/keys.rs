@@ -1,0 +1,113 @@
+//! The names of a subscription's keys. All of them are on its channel's cluster slot.
+
+use std::borrow::Cow;
+
+use redis::cluster_routing::Slot;
+
+/// The two streams that a subscription reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Lane {
+    Channel,
+    Retry,
+}
+
+pub(super) const LANES: [Lane; 2] = [Lane::Channel, Lane::Retry];
+
+pub(super) struct Keys {
+    pub(super) stream: String,
+    pub(super) retry: String,
+    pub(super) delayed: String,
+    pub(super) mark: String,
+}
+
+pub(super) fn stream<'a>(prefix: &str, channel: &'a str) -> Cow<'a, str> {
+    if prefix.is_empty() { channel.into() } else { [prefix, channel].concat().into() }
+}
+
+/// The key that exists if Clove created `stream`.
+pub(super) fn mark(stream: &str) -> String {
+    beside(stream, "clove")
+}
+
+/// The key that has the counts of the letters in `dead`.
+pub(super) fn tally(dead: &str) -> String {
+    beside(dead, "tally")
+}
+
+/// A key on the same slot as `stream`.
+fn beside(stream: &str, name: &str) -> String {
+    // The two forms differ in what follows the tag, and the length ends the stream's name.
+    if stream.contains(['{', '}']) {
+        format!("{{{}}}/{}/{stream}:{name}", tag_for(stream), stream.len())
+    } else {
+        format!("{{{stream}}}:{name}")
+    }
+}
+
+impl Keys {
+    pub(super) fn new(prefix: &str, channel: &str, subscription: &str) -> Self {
+        let stream = stream(prefix, channel).into_owned();
+        let base = beside(&stream, subscription);
+        Self {
+            retry: format!("{base}:retry"),
+            delayed: format!("{base}:delayed"),
+            mark: mark(&stream),
+            stream,
+        }
+    }
+
+    pub(super) fn of(&self, lane: Lane) -> &str {
+        match lane {
+            Lane::Channel => &self.stream,
+            Lane::Retry => &self.retry,
+        }
+    }
+}
+
+/// The key's own hash tag, or else the smallest number that hashes as the key does.
+fn tag_for(key: &str) -> String {
+    let own = key.split_once('{').and_then(|(_, rest)| rest.split_once('}'));
+    if let Some((tag, _)) = own.filter(|(tag, _)| !tag.is_empty()) {
+        return tag.to_owned();
+    }
+    let slot = Slot::for_key(key);
+    (0_u32..)
+        .map(|number| number.to_string())
+        .find(|tag| Slot::for_key(tag) == slot)
+        .unwrap_or_default()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::HashMap;
+
+    use super::*;
+
+    #[test]
+    fn plain_names_match_clovejs() {
+        let keys = Keys::new("shop:", "orders.created", "billing");
+        assert_eq!(keys.stream, "shop:orders.created");
+        assert_eq!(keys.retry, "{shop:orders.created}:billing:retry");
+        assert_eq!(keys.delayed, "{shop:orders.created}:billing:delayed");
+    }
+
+    #[test]
+    fn names_with_braces_keep_their_stored_form() {
+        assert_eq!(Keys::new("", "{t}.a", "s").retry, "{t}/5/{t}.a:s:retry");
+    }
+
+    #[test]
+    fn distinct_subscriptions_get_distinct_keys_on_the_channels_slot() {
+        let (mut rng, mut seen) = (fastrand::Rng::with_seed(13), HashMap::new());
+        let mut name = || crate::text::noise(&mut rng, "{}a:/1", 1..5);
+        for _ in 0..400 {
+            let (channel, subscription) = (name(), name());
+            let keys = Keys::new("", &channel, &subscription);
+            for key in [keys.retry, keys.delayed] {
+                assert_eq!(Slot::for_key(&key), Slot::for_key(&channel), "{key}");
+                let owner = (channel.clone(), subscription.clone());
+                assert_eq!(*seen.entry(key).or_insert_with(|| owner.clone()), owner);
+            }
+        }
+    }
+}

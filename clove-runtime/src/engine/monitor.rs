@@ -1,0 +1,174 @@
+//! The ledger under its lock. Every change goes through here, so that no waiting task misses one.
+
+use std::pin::pin;
+
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::gate::Gate;
+use super::ledger::Ledger;
+
+/// What a task can wait for. They are kept apart so that a message wakes only whom it concerns.
+#[derive(Clone, Copy)]
+pub(super) enum Signal {
+    /// A message can start, or the gate has moved.
+    Work,
+    /// There are acks to send.
+    Acks,
+    /// There are other writes to send.
+    Writes,
+    /// There is room for more messages, beside this many that are on their way.
+    Room(usize),
+    /// The gate has moved, or the ledger has emptied or stopped being empty.
+    Phase,
+    /// Anything has changed. For waits that are rare.
+    Any,
+}
+
+pub(super) struct Monitor<R> {
+    state: Mutex<State<R>>,
+    workers: usize,
+    work: Notify,
+    acks: Notify,
+    writes: Notify,
+    room: Notify,
+    phase: Notify,
+    any: Notify,
+}
+
+struct State<R> {
+    ledger: Ledger<R>,
+    /// The ledger after the last change.
+    seen: Summary,
+    /// While a task waits for room: how many messages it has on their way.
+    wants_room: Option<usize>,
+    wants_any: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Summary {
+    gate: Gate,
+    is_empty: bool,
+    startable: usize,
+    has_acks: bool,
+    has_writes: bool,
+}
+
+impl Summary {
+    fn of<R: Clone>(ledger: &Ledger<R>) -> Self {
+        Self {
+            gate: ledger.gate(),
+            is_empty: ledger.is_empty(),
+            startable: ledger.startable(),
+            has_acks: !ledger.unsettled().acks().is_empty(),
+            has_writes: ledger.unsettled().has_unsent(),
+        }
+    }
+}
+
+impl<R: Clone> Monitor<R> {
+    pub(super) fn new(ledger: Ledger<R>, workers: usize) -> Self {
+        let seen = Summary::of(&ledger);
+        Self {
+            state: Mutex::new(State { ledger, seen, wants_room: None, wants_any: false }),
+            workers,
+            work: Notify::new(),
+            acks: Notify::new(),
+            writes: Notify::new(),
+            room: Notify::new(),
+            phase: Notify::new(),
+            any: Notify::new(),
+        }
+    }
+
+    pub(super) fn read<T>(&self, look: impl FnOnce(&Ledger<R>) -> T) -> T {
+        look(&self.state.lock().ledger)
+    }
+
+    /// Changes the ledger, and wakes the tasks that were waiting for the result.
+    pub(super) fn update<T>(&self, change: impl FnOnce(&mut Ledger<R>) -> T) -> T {
+        let mut guard = self.state.lock();
+        let State { ledger, seen, wants_room, wants_any } = &mut *guard;
+        let result = change(ledger);
+        ledger.advance();
+        let now = Summary::of(ledger);
+        let before = std::mem::replace(seen, now);
+        let has_room = wants_room.take_if(|requested| ledger.room(*requested) > 0).is_some();
+        let is_watched = std::mem::take(wants_any);
+        drop(guard);
+
+        let has_gate_moved = now.gate != before.gate;
+        for _ in 0..now.startable.saturating_sub(before.startable).min(self.workers) {
+            self.work.notify_one();
+        }
+        let signals = [
+            (&self.work, has_gate_moved),
+            (&self.acks, now.has_acks && !before.has_acks),
+            (&self.writes, now.has_writes && !before.has_writes),
+            (&self.room, has_room),
+            (&self.phase, has_gate_moved || now.is_empty != before.is_empty),
+            (&self.any, is_watched),
+        ];
+        for (notify, is_due) in signals {
+            if is_due {
+                notify.notify_waiters();
+            }
+        }
+        result
+    }
+
+    /// Waits until `check` gives a value, asking again at each `signal`.
+    pub(super) async fn wait<T>(
+        &self,
+        signal: Signal,
+        mut check: impl FnMut(&Ledger<R>) -> Option<T>,
+    ) -> T {
+        self.poll(signal, || {
+            let mut state = self.state.lock();
+            let value = check(&state.ledger);
+            match signal {
+                _ if value.is_some() => {}
+                Signal::Room(requested) => {
+                    state.wants_room = Some(state.wants_room.unwrap_or(requested).min(requested));
+                }
+                Signal::Any => state.wants_any = true,
+                _ => {}
+            }
+            value
+        })
+        .await
+    }
+
+    /// [`wait`](Self::wait), for a condition.
+    pub(super) async fn wait_until(&self, signal: Signal, holds: impl Fn(&Ledger<R>) -> bool) {
+        self.wait(signal, |ledger| holds(ledger).then_some(())).await;
+    }
+
+    /// Like [`wait`](Self::wait), for a check that takes what it finds. Not for `Room` or `Any`.
+    pub(super) async fn take<T>(
+        &self,
+        signal: Signal,
+        mut take: impl FnMut(&mut Ledger<R>) -> Option<T>,
+    ) -> T {
+        self.poll(signal, || self.update(&mut take)).await
+    }
+
+    async fn poll<T>(&self, signal: Signal, mut check: impl FnMut() -> Option<T>) -> T {
+        let notify = match signal {
+            Signal::Work => &self.work,
+            Signal::Acks => &self.acks,
+            Signal::Writes => &self.writes,
+            Signal::Room(_) => &self.room,
+            Signal::Phase => &self.phase,
+            Signal::Any => &self.any,
+        };
+        loop {
+            let mut notified = pin!(notify.notified());
+            notified.as_mut().enable();
+            if let Some(value) = check() {
+                return value;
+            }
+            notified.await;
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! What a message's delivery count means.
+
+use std::time::Duration;
+
+use crate::engine::delivery::Delivery;
+use crate::engine::terms::{Release, Terms};
+use crate::{Headers, Message};
+
+/// One crash or deploy is ordinary, so a second delivery is too.
+const ORDINARY_DELIVERIES: u32 = 2;
+/// How long a message may wait for a handler here before another replica gets the chance.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// The same, when releasing the message could make it a suspect.
+const LONG_PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(Debug)]
+pub(in crate::engine) struct Policy {
+    max_deliveries: Option<u32>,
+    release: Release,
+    slots: usize,
+}
+
+impl Policy {
+    pub(in crate::engine) fn new(terms: &Terms, slots: usize) -> Self {
+        Self { max_deliveries: terms.max_deliveries, release: terms.release, slots }
+    }
+
+    /// Removes the suspects from messages that have just arrived, and returns them.
+    pub(in crate::engine) fn take_suspects<R>(
+        &self,
+        deliveries: &mut Vec<Delivery<R>>,
+    ) -> Vec<Delivery<R>> {
+        if self.max_deliveries.is_none() {
+            return Vec::new();
+        }
+        let ordinary = self.ordinary_deliveries();
+        deliveries.extract_if(.., |delivery| delivery.message.deliveries() > ordinary).collect()
+    }
+
+    /// How long `message` may wait for a handler before it is released.
+    pub(in crate::engine) fn patience(&self, message: &Message) -> Duration {
+        if self.counts_only_crashes() || message.deliveries() == 1 {
+            PATIENCE
+        } else {
+            LONG_PATIENCE
+        }
+    }
+
+    pub(super) fn has_quarantine(&self) -> bool {
+        self.max_deliveries.is_some()
+    }
+
+    /// A consumer with one handler starts messages in the broker's order.
+    pub(super) fn keeps_order(&self) -> bool {
+        self.slots == 1
+    }
+
+    /// Where the broker would count a release, a copy that carries the true count takes its place.
+    /// But a copy goes to the back of the queue.
+    pub(super) fn releases_by_copy(&self) -> bool {
+        self.release == Release::Counted && !self.keeps_order()
+    }
+
+    /// Whether there has really been a crash while this message from the quarantine was held.
+    pub(super) fn has_seen_a_crash(&self, message: &Message) -> bool {
+        self.counts_only_crashes() || message.deliveries() > self.ordinary_deliveries() + 1
+    }
+
+    /// For a copy of a message that did not start on this delivery.
+    pub(super) fn headers_for_release(message: &Message) -> Headers {
+        message.headers_for_copy(message.failures(), Some(message.deliveries() - 1))
+    }
+
+    /// For a suspect's copy. It always leaves one delivery, so that the suspect gets to run alone.
+    pub(super) fn headers_for_quarantine(&self, message: &Message) -> Headers {
+        let earlier = if self.counts_only_crashes() {
+            (message.deliveries() - 1).min(self.max() - 1)
+        } else {
+            self.ordinary_deliveries()
+        };
+        message.headers_for_copy(message.failures(), Some(earlier))
+    }
+
+    /// Format 1 stored no count in the quarantine, where every message had had the ordinary ones.
+    pub(super) fn complete_count(&self, message: &mut Message) {
+        message.assume_earlier_deliveries(self.ordinary_deliveries());
+    }
+
+    /// How many messages may run together on this message's delivery from the quarantine, itself
+    /// included. Zero if it has had its last.
+    ///
+    /// The size halves with each delivery, or shrinks faster if it would not reach one in time.
+    pub(super) fn group_size(&self, message: &Message) -> usize {
+        let ordinary = self.ordinary_deliveries();
+        let step = message.deliveries().saturating_sub(ordinary).max(1);
+        let steps = self.max() - ordinary;
+        if step >= steps {
+            return usize::from(step == steps);
+        }
+        let slots = self.slots as f64;
+        let factor = slots.powf(1.0 / f64::from(steps)).max(2.0);
+        (slots / factor.powf(f64::from(step))).ceil().max(1.0) as usize
+    }
+
+    fn counts_only_crashes(&self) -> bool {
+        self.release != Release::Counted || self.releases_by_copy()
+    }
+
+    /// How many deliveries a message has before it is a suspect.
+    fn ordinary_deliveries(&self) -> u32 {
+        ORDINARY_DELIVERIES.min(self.max() - 1)
+    }
+
+    fn max(&self) -> u32 {
+        self.max_deliveries.unwrap_or(u32::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
+
+    use super::*;
+    use crate::subscription::Subscription;
+
+    fn policy(max_deliveries: u32, slots: usize) -> Policy {
+        Policy { max_deliveries: Some(max_deliveries), release: Release::Counted, slots }
+    }
+
+    fn delivered(count: u32, headers: Headers) -> Message {
+        let message = Message::new(&Subscription::new("c", "s"), "");
+        message.with_headers(headers).with_delivery_count(count)
+    }
+
+    fn is_suspect(policy: &Policy, message: Message) -> bool {
+        !policy.take_suspects(&mut vec![Delivery { message, receipt: () }]).is_empty()
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..ProptestConfig::default() })]
+
+        #[test]
+        fn a_poison_message_runs_exactly_max_deliveries_times_and_last_alone(
+            max in 1_u32..40,
+            slots in 1_usize..65_536,
+        ) {
+            let policy = policy(max, slots);
+            let first = |count: &u32| is_suspect(&policy, delivered(*count, Headers::new()));
+            let suspected_at = (1..).find(first).unwrap();
+            let headers = policy.headers_for_quarantine(&delivered(suspected_at, Headers::new()));
+            let sizes = (1..).map(|count| policy.group_size(&delivered(count, headers.clone())));
+            let sizes: Vec<_> = sizes.take_while(|size| *size > 0).collect();
+
+            prop_assert_eq!(suspected_at - 1 + sizes.len() as u32, max);
+            prop_assert_eq!(sizes.last(), Some(&1));
+            prop_assert!(sizes[0] <= slots.div_ceil(2));
+            prop_assert!(sizes.windows(2).all(|pair| pair[1] <= pair[0].div_ceil(2)));
+        }
+
+        #[test]
+        fn no_number_of_releases_makes_a_suspect(max in 2_u32..40, releases in 1..50) {
+            let policy = policy(max, 64);
+            let mut message = delivered(1, Headers::new());
+            for _ in 0..releases {
+                message = delivered(1, Policy::headers_for_release(&message));
+            }
+            prop_assert!(policy.releases_by_copy() && !is_suspect(&policy, message));
+        }
+    }
+}

@@ -1,0 +1,220 @@
+//! Starts one subscription's tasks, and stops them.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_util::future::BoxFuture;
+use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
+use tokio::time::{Instant, sleep, timeout, timeout_at};
+
+use super::gate::{Event, Gate};
+use super::inbox::Inbox;
+use super::ledger::Ledger;
+use super::monitor::Signal;
+use super::poison::quarantine;
+use super::shared::Shared;
+use super::source::Source;
+use super::terms::Terms;
+use super::{settle, upkeep, worker};
+use crate::delivery::Consumer;
+use crate::error::catching;
+use crate::retry::Backoff;
+use crate::{Health, State};
+
+/// A read that lasted this long had a working connection, so the backoff starts again.
+const STABLE_READ: Duration = Duration::from_secs(5);
+
+/// A started subscription, whatever its adapter. Dropping it stops its tasks, as a crash would.
+pub(crate) trait Running: Send + Sync {
+    fn health(&self) -> Health;
+    /// Takes no more from a broker. What only this process holds is still taken.
+    fn stop_intake(&self);
+    /// Waits until nothing is held or due by `due_by`, then gives the count of messages ever received.
+    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, u64>;
+    /// Abandons what still runs, and closes the source. Returns by `deadline`.
+    fn finish(&self, deadline: Instant) -> BoxFuture<'_, ()>;
+}
+
+struct Engine<S: Source> {
+    source: Arc<S>,
+    shared: Arc<Shared<S::Receipt>>,
+    workers: Mutex<JoinSet<()>>,
+    /// Ends once it has closed the source.
+    exchange: Mutex<JoinSet<()>>,
+    _upkeep: JoinSet<()>,
+}
+
+pub(super) fn start<S: Source>(
+    source: S,
+    terms: Terms,
+    consumer: Arc<Consumer>,
+) -> Box<dyn Running> {
+    consumer.status.start();
+    let runtime = terms.runtime.clone().unwrap_or_else(Handle::current);
+    let source = Arc::new(source);
+    let shared = Arc::new(Shared::new(Arc::clone(&consumer), terms));
+
+    let workers = (0..consumer.labels.subscription.max_in_flight)
+        .map(|index| supervised(&consumer, worker::work(Arc::clone(&shared), index)));
+    let mut exchange = JoinSet::new();
+    let task = exchange_messages(Arc::clone(&source), Arc::clone(&shared));
+    exchange.spawn_on(supervised(&consumer, task), &runtime);
+    let mut upkeep = JoinSet::new();
+    let task = keep_up(Arc::clone(&source), Arc::clone(&shared));
+    upkeep.spawn_on(supervised(&consumer, task), &runtime);
+    Box::new(Engine {
+        workers: Mutex::new(workers.collect()),
+        exchange: Mutex::new(exchange),
+        _upkeep: upkeep,
+        source,
+        shared,
+    })
+}
+
+/// A panic outside a handler or an adapter's call, as in a log subscriber, leaves the subscription
+/// unable to go on.
+fn supervised<F: Future<Output = ()>>(
+    consumer: &Arc<Consumer>,
+    task: F,
+) -> impl Future<Output = ()> + use<F> {
+    let consumer = Arc::clone(consumer);
+    async move {
+        let task = async {
+            task.await;
+            Ok(())
+        };
+        if let Err(error) = catching(task).await {
+            consumer.fail(&error);
+        }
+    }
+}
+
+/// Moves messages from and to the broker. As one task, so that a busy subscription wakes it once.
+async fn exchange_messages<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt>>) {
+    let inbox = Inbox(Arc::clone(&shared));
+    let exchanging = async {
+        tokio::join!(
+            keep_reading(&*source, &inbox),
+            settle::send_acks(&*source, &shared),
+            settle::send_writes(&*source, &shared),
+        )
+    };
+    let finished = async {
+        shared.ledger.wait_until(Signal::Phase, |ledger| ledger.gate() == Gate::Stopped).await;
+        shared.ledger.wait_until(Signal::Any, Ledger::is_finished).await;
+    };
+    tokio::select! {
+        biased;
+        _ = exchanging => {}
+        () = finished => {}
+    }
+    if let Err(error) = catching(source.close()).await {
+        shared.consumer.status.warn(&format!("the subscription did not close cleanly: {error}"));
+    }
+}
+
+async fn keep_reading<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
+    let Shared { consumer, ledger, .. } = &*inbox.0;
+    let mut failures = 0_u32;
+    loop {
+        let began = Instant::now();
+        let cause = match catching(source.read(inbox)).await {
+            Ok(()) => "the broker ended the subscription".to_owned(),
+            Err(error) => error.to_string(),
+        };
+        if consumer.status.disconnected(&cause) {
+            consumer.meters.reconnecting();
+        }
+        // The read may have been too large to arrive in time.
+        ledger.update(Ledger::slow_start);
+        failures = if began.elapsed() > STABLE_READ { 1 } else { failures.saturating_add(1) };
+        sleep(Backoff::RECONNECT.delay(failures)).await;
+    }
+}
+
+async fn keep_up<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt>>) {
+    tokio::join!(
+        quarantine::keep_empty(&*source, &shared),
+        upkeep::renew_leases(&*source, &shared),
+        upkeep::release_long_waits(&shared),
+        upkeep::log_long_deliveries(&shared),
+    );
+}
+
+impl<S: Source> Running for Engine<S> {
+    fn health(&self) -> Health {
+        let status = &self.shared.consumer.status;
+        let _shown = upkeep::long_delivery(&self.shared).map(|text| status.show(&text));
+        let mut row = status.row();
+        if row.state == State::Consuming && self.shared.ledger.read(Ledger::is_stalled_by_refusals)
+        {
+            row.state = State::Reconnecting;
+        }
+        row
+    }
+
+    fn stop_intake(&self) {
+        if self.shared.terms.in_process {
+            self.shared.ledger.update(|ledger| ledger.apply(Event::Drain));
+        } else {
+            self.shared.ledger.update(|ledger| ledger.apply(Event::Stop));
+            self.shared.consumer.status.stop("shutting down");
+        }
+    }
+
+    fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, u64> {
+        Box::pin(async move {
+            let ledger = &self.shared.ledger;
+            let began = Instant::now();
+            loop {
+                let received =
+                    ledger.wait(Signal::Phase, |it| it.is_empty().then(|| it.received())).await;
+                if self.source.backlog(due_by) == 0 || ledger.read(Ledger::gate) == Gate::Stopped {
+                    return received;
+                }
+                // Another replica may take what is due, so nothing need ever arrive here.
+                let arrival = ledger.wait_until(Signal::Phase, |it| it.received() != received);
+                let _ = timeout(began.elapsed() / 8 + Duration::from_millis(1), arrival).await;
+            }
+        })
+    }
+
+    fn finish(&self, deadline: Instant) -> BoxFuture<'_, ()> {
+        Box::pin(async move {
+            let Shared { consumer, ledger, .. } = &*self.shared;
+            let name = consumer.labels.name;
+            let mut workers = std::mem::take(&mut *self.workers.lock());
+            // A handler that blocks its thread cannot be cancelled.
+            let _ = timeout_at(deadline, workers.shutdown()).await;
+            let (abandoned, dropped) = ledger.update(Ledger::abandon);
+            for id in &abandoned {
+                let id = id.as_deref();
+                tracing::warn!(
+                    consumer = name,
+                    id,
+                    "abandoned a delivery unacked at the drain timeout"
+                );
+            }
+
+            let mut exchange = std::mem::take(&mut *self.exchange.lock());
+            if timeout_at(deadline, exchange.join_next()).await.is_err() {
+                let count = ledger.read(|ledger| ledger.unsettled().len());
+                consumer.status.warn(&format!(
+                    "the broker did not answer in time: {count} verdict(s) are unconfirmed"
+                ));
+            }
+            let count = dropped + self.source.backlog(None);
+            if count > 0 {
+                consumer.meters.dropped(count);
+                tracing::warn!(
+                    consumer = name,
+                    count,
+                    "shut down with {count} message(s) not handled"
+                );
+            }
+            consumer.status.stop("shut down");
+        })
+    }
+}
