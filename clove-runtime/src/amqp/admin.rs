@@ -1,46 +1,78 @@
-//! The dead-letter queues, and the counts.
-//!
-//! RabbitMQ shows a message only by delivering it. Those that are kept stay unacked until the visit
-//! ends, and then go back, in no promised order.
+//! The dead letters, the counts, and the `check` command.
 
-use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
-use futures_util::future::try_join_all;
-use futures_util::{StreamExt, TryStreamExt};
-use lapin::message::Delivery;
-use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
-use lapin::types::FieldTable;
-use tokio::time::{Instant, sleep};
+use lapin::options::BasicGetOptions;
+use tokio::time::sleep;
 
-use super::copier::{Copier, Copy};
-use super::flow::{Flow, Receipt, tracker};
+use super::declare::{Declarer, length, length_if_present};
 use super::link::Link;
-use super::topology::{Lane, Queues, quorum_queue};
-use super::{Shared, wire};
-use crate::Result;
-use crate::adapter::{Counts, Decide, Fate, Subscription, carried, next_page_size};
+use super::sender::Envelope;
+use super::sweep::{Item, Pages, Sweep, is_unparsable};
+use super::topology::{Format, LANES, Lane};
+use super::{Shared, letter, wire};
+use crate::adapter::{Counts, Decide, Fate, Subscription, carried, stable_hash};
+use crate::{DeadLetter, Message, Result};
 
-/// `None` if the queue does not exist.
-pub(super) async fn length(link: &Link, queue: &str) -> Result<Option<u32>> {
-    match link.ask(quorum_queue(&link.channel().await?, queue, None)).await {
-        Err(error) if error.to_string().contains("NOT_FOUND") => Ok(None),
-        length => length.map(Some),
+/// One of a subscription's queues that exists.
+struct Found {
+    lane: Lane,
+    name: String,
+    length: u32,
+}
+
+impl Found {
+    fn is_dead(&self) -> bool {
+        matches!(self.lane, Lane::Dead | Lane::Unreadable)
     }
 }
 
+/// Format 1's come before format 2's.
+async fn find_queues(bus: &Shared, link: &Link, subscription: &Subscription) -> Result<Vec<Found>> {
+    let former = bus.queues(subscription, Format::One);
+    let current = bus.queues(subscription, Format::Two);
+    let mut candidates = Vec::new();
+    if bus.has_seen_format_1().await? {
+        let lanes = [Lane::Dead, Lane::Suspect, Lane::Retry];
+        candidates.extend(lanes.map(|lane| (lane, former.of(lane))));
+    }
+    candidates.extend(LANES.map(|lane| (lane, current.of(lane))));
+
+    let mut found = Vec::new();
+    for (lane, name) in candidates {
+        if let Some(length) = length_if_present(link, name).await? {
+            found.push(Found { lane, name: name.to_owned(), length });
+        }
+    }
+    Ok(found)
+}
+
 pub(super) async fn count(bus: &Shared, subscription: &Subscription) -> Result<Counts> {
-    let queues = Queues::new(&bus.options, subscription);
-    let lengths = [Lane::Main, Lane::Retry, Lane::Suspect, Lane::Dead]
-        .map(|lane| length(&bus.consuming, queues.of(lane)));
-    let lengths: Vec<_> = try_join_all(lengths)
-        .await?
-        .into_iter()
-        .map(|length| length.map_or(0, u64::from))
-        .collect();
-    let mut counts = Counts::default();
-    (counts.backlog, counts.dead) = (Some(lengths[..3].iter().sum()), Some(lengths[3]));
-    Ok(counts)
+    let queues = find_queues(bus, &bus.consuming, subscription).await?;
+    if queues.is_empty() {
+        return Ok(Counts::absent());
+    }
+    let (dead, waiting): (Vec<_>, Vec<_>) = queues.iter().partition(|queue| queue.is_dead());
+    let total = |queues: Vec<&Found>| queues.iter().map(|queue| u64::from(queue.length)).sum();
+    Ok(Counts { backlog: Some(total(waiting)), dead: Some(total(dead)), ..Counts::default() })
+}
+
+/// Only a declaration compares a queue's arguments. On a queue that exists, it changes nothing.
+pub(super) async fn inspect(bus: &Shared, subscription: &Subscription) -> Result<()> {
+    let link = &bus.consuming;
+    let queues = bus.queues_to_use(subscription).await?;
+    if !bus.options.declare {
+        return bus.prepare(&queues).await;
+    }
+    for lane in LANES {
+        if length_if_present(link, queues.of(lane)).await?.is_some() {
+            Declarer::open(link, true)
+                .await?
+                .queue(queues.of(lane), queues.arguments(lane))
+                .await?;
+        }
+    }
+    Ok(())
 }
 
 pub(super) async fn visit(
@@ -48,117 +80,158 @@ pub(super) async fn visit(
     subscriptions: &[Subscription],
     decide: Decide<'_>,
 ) -> Result<()> {
+    let sweep = Sweep::new(bus);
+    let visited = visit_all(bus, &sweep, subscriptions, decide).await;
+    sweep.close().await;
+    visited
+}
+
+async fn visit_all(
+    bus: &Shared,
+    sweep: &Sweep<'_>,
+    subscriptions: &[Subscription],
+    decide: Decide<'_>,
+) -> Result<()> {
+    // In one order for everyone, so that two visitors never wait for each other.
+    let main_queue = |subscription| bus.queues(subscription, Format::Two).of(Lane::Main).to_owned();
+    let mut locks: Vec<_> = subscriptions.iter().map(main_queue).collect();
+    locks.sort();
+    for queue in &locks {
+        sweep.lock(queue).await?;
+    }
     let mut plan = Vec::new();
     for subscription in subscriptions {
-        let queues = Queues::new(&bus.options, subscription);
-        let count = length(&bus.consuming, queues.of(Lane::Dead)).await?.unwrap_or(0);
-        plan.push((count, subscription, queues));
+        plan.push((subscription, find_queues(bus, &sweep.link, subscription).await?));
     }
-    for (count, subscription, queues) in plan.into_iter().filter(|(count, ..)| *count > 0) {
-        let flows = tracker();
-        let flow =
-            Flow::new(bus.consuming.channel().await?, Lane::Dead, queues.of(Lane::Dead), &flows);
-        let visit = Visit { bus, subscription, queues, flow, copier: Copier::default() };
-        let goes_on = visit.run(count as usize, &mut *decide).await?;
-        visit.put_back().await?;
-        flows.wait().await;
-        if !goes_on {
-            break;
+    let is_writable = sweep.check_writable().await.is_ok();
+
+    // The unreadable queues come last, because they can break the connection that holds the locks.
+    for lane in [Lane::Dead, Lane::Unreadable] {
+        for (subscription, queues) in &plan {
+            for queue in queues.iter().filter(|queue| queue.lane == lane && queue.length > 0) {
+                let visit = Visit { sweep, subscription, queues, queue, is_writable };
+                if !visit.run(&mut *decide).await? {
+                    return Ok(());
+                }
+            }
         }
     }
     Ok(())
 }
 
+/// A visit to one queue.
 struct Visit<'a> {
-    bus: &'a Shared,
+    sweep: &'a Sweep<'a>,
     subscription: &'a Subscription,
-    queues: Queues,
-    flow: Arc<Flow>,
-    copier: Copier,
+    /// All of the subscription's.
+    queues: &'a [Found],
+    queue: &'a Found,
+    is_writable: bool,
 }
 
 impl Visit<'_> {
     /// Returns `false` if it was told to stop.
-    async fn run(&self, mut remaining: usize, decide: Decide<'_>) -> Result<bool> {
-        let (mut page_size, mut goes_on) = (next_page_size(0, 0), true);
-        while remaining > 0 && goes_on {
-            let page = self.page(page_size.min(remaining)).await?;
-            remaining = if page.is_empty() { 0 } else { remaining.saturating_sub(page.len()) };
-            page_size = next_page_size(
-                page_size,
-                page.iter().map(|sent| sent.data.len()).max().unwrap_or(0),
-            );
-            let (mut redrives, mut finished) = (Vec::new(), Vec::new());
-            for sent in page {
-                let Receipt { tag, properties, .. } =
-                    self.flow.receipt(sent.delivery_tag, sent.properties);
-                let (message, headers) = wire::incoming(
-                    self.subscription,
-                    self.subscription.channel,
-                    sent.data,
-                    &properties,
-                );
-                let (letter, message) = carried::dead_letter(message, headers);
-                match decide(self.subscription, letter) {
-                    Fate::Keep => continue,
-                    Fate::Purge => {}
-                    Fate::Redrive => {
-                        let (key, body) =
-                            (self.queues.of(Lane::Retry).to_owned(), message.body().clone());
-                        let properties = wire::copy(&properties, carried::copy(&message, 0));
-                        redrives.push(self.copier.write(
-                            &self.bus.publishing,
-                            Copy { exchange: String::new(), key, body, properties },
-                        ));
+    async fn run(&self, decide: Decide<'_>) -> Result<bool> {
+        let Found { lane, name, length } = self.queue;
+        let mut pages = self.sweep.pages(*lane, name, *length).await?;
+        let mut goes_on = true;
+        while pages.remaining > 0 && goes_on {
+            match pages.next().await {
+                Ok(page) => goes_on = self.settle_page(&pages, &page, &mut *decide).await?,
+                Err(error) if is_unparsable(&error) => {
+                    let behind = pages.remaining - 1;
+                    match decide(self.subscription, self.stand_in(behind)) {
+                        Fate::Purge => self.purge_unparsable(behind).await?,
+                        Fate::Redrive => return Err(self.stand_in(behind).reason.into()),
+                        fate => return Ok(fate == Fate::Keep),
                     }
-                    Fate::Stop => {
-                        goes_on = false;
-                        break;
-                    }
+                    pages = self.sweep.pages(*lane, name, behind as u32).await?;
                 }
-                finished.push(tag);
+                Err(error) => return Err(error),
             }
-            try_join_all(redrives).await?;
-            self.bus.consuming.ask(self.flow.settle(finished, false)).await?;
         }
+        pages.finish().await?;
         Ok(goes_on)
     }
 
-    /// Returns the letters that were kept, and waits a little for the queue to show them again.
-    async fn put_back(self) -> Result<()> {
-        let (link, flow, began) = (&self.bus.consuming, &self.flow, Instant::now());
-        let (kept, length) =
-            (flow.unsettled_tags(), || link.ask(quorum_queue(&flow.channel, &flow.queue, None)));
-        let expected = length().await? as usize + kept.len();
-        link.ask(flow.settle(kept, true)).await?;
-        while (length().await? as usize) < expected && began.elapsed() < self.bus.options.timeout {
-            sleep(Duration::from_millis(2)).await;
+    /// Returns `false` if it was told to stop.
+    async fn settle_page(
+        &self,
+        pages: &Pages<'_>,
+        page: &[Item],
+        decide: Decide<'_>,
+    ) -> Result<bool> {
+        let mut kept = Vec::new();
+        let mut redriven = Vec::new();
+        let mut purged = Vec::new();
+        let mut goes_on = true;
+        for item in page {
+            let (message, headers) = letter::read(self.subscription, item);
+            let (letter, message) = carried::dead_letter(message, headers.clone());
+            let copy = |lane, headers| {
+                let properties = wire::copy(&item.properties, headers);
+                (item.tag, Envelope::to_queue(self.newest(lane), item.body.clone(), properties))
+            };
+            let fate = if goes_on { decide(self.subscription, letter) } else { Fate::Stop };
+            goes_on = fate != Fate::Stop;
+            match fate {
+                Fate::Keep | Fate::Stop => kept.push(copy(Lane::Dead, headers)),
+                Fate::Redrive => redriven.push(copy(Lane::Retry, carried::copy(&message, 0))),
+                Fate::Purge => purged.push(item.tag),
+            }
         }
-        Ok(())
+        pages.remove(purged).await?;
+        if self.is_writable {
+            // A letter that cannot be written again goes back at the end of the visit.
+            let _ = pages.replace(kept).await;
+        }
+        pages.replace(redriven).await?;
+        Ok(goes_on)
     }
 
-    /// Each page has a consumer of its own, whose prefetch is the page's size.
-    async fn page(&self, size: usize) -> Result<Vec<Delivery>> {
-        let (link, channel, queue) =
-            (&self.bus.consuming, &self.flow.channel, self.queues.of(Lane::Dead));
-        // Someone else may be visiting too.
-        let size = size.min(link.ask(quorum_queue(channel, queue, None)).await? as usize);
-        if size == 0 {
-            return Ok(Vec::new());
-        }
+    /// The subscription's queue for `lane`, of format 2 if that exists. With none, a write finds no route.
+    fn newest(&self, lane: Lane) -> &str {
+        self.queues.iter().rfind(|queue| queue.lane == lane).map_or("", |queue| &queue.name)
+    }
+
+    /// Shown for a message that the client cannot parse.
+    fn stand_in(&self, behind: usize) -> DeadLetter {
+        let queue = &self.queue.name;
+        let reason = format!(
+            "The first message in {queue:?} has a routing key or a property that is not UTF-8, and \
+             hides {behind} more: purge this letter, or move it with RabbitMQ's own tools"
+        );
+        let message = Message::new(self.subscription, "");
+        let id = format!("{:016x}-{behind}", stable_hash(queue));
+        DeadLetter::new(id, &message, &reason, 0, SystemTime::now())
+    }
+
+    /// Such a message cannot be acked, so it is taken without an ack. It must first be back in its place.
+    async fn purge_unparsable(&self, behind: usize) -> Result<()> {
+        let link = &self.sweep.link;
+        self.sweep.check_writable().await?;
+        let channel = link.channel().await?;
         link.ask(async {
-            channel.basic_qos(size as u16, BasicQosOptions::default()).await?;
-            let mut consumer = channel
-                .basic_consume(
-                    queue.into(),
-                    "".into(),
-                    BasicConsumeOptions::default(),
-                    FieldTable::default(),
-                )
-                .await?;
-            let page = consumer.by_ref().take(size).try_collect().await?;
-            channel.basic_cancel(consumer.tag(), BasicCancelOptions::default()).await.map(|()| page)
+            while length(&channel, &self.queue.name).await? as usize <= behind {
+                sleep(Duration::from_millis(5)).await;
+            }
+            Result::<()>::Ok(())
         })
-        .await
+        .await?;
+        let taking =
+            channel.basic_get(self.queue.name.as_str().into(), BasicGetOptions { no_ack: true });
+        match link.ask(taking).await {
+            Err(error) if is_unparsable(&error) => Ok(()),
+            Err(error) => Err(error),
+            Ok(got) => {
+                // Another message had moved ahead of it, and must be kept.
+                if let Some(got) = got.map(|got| got.delivery) {
+                    let copy =
+                        Envelope::to_queue(&self.queue.name, got.data.into(), got.properties);
+                    self.sweep.writer.store(copy).await?;
+                }
+                Err("the queue changed during the purge: try again".into())
+            }
+        }
     }
 }

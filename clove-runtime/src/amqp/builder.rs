@@ -1,17 +1,15 @@
 //! The options of [`RabbitMq`].
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
-use lapin::tcp::{OwnedIdentity, OwnedTLSConfig};
-use lapin::uri::{AMQPScheme, AMQPUri};
-use lapin::{Connection, ConnectionProperties, DefaultConnectionBuilder};
+use lapin::Connection;
 
-use super::link::{Dial, Link};
+use super::dial::{self, Dialer, Host};
+use super::link::Link;
 use super::{RabbitMq, Shared};
 use crate::Result;
-use crate::adapter::{Redial, Redo, Tls, check_durations};
+use crate::adapter::{Tls, check_durations};
 
 pub(super) const DEFAULT_EXCHANGE: &str = "clove";
 
@@ -46,7 +44,8 @@ impl RabbitMqBuilder {
         self
     }
 
-    /// With `false`, Clove creates and binds nothing, and fails the boot if something is missing.
+    /// With `false`, Clove creates and binds nothing, and fails the boot if something is missing. A
+    /// publish that reaches no queue then fails too.
     pub fn declare(mut self, declare: bool) -> Self {
         self.options.declare = declare;
         self
@@ -71,41 +70,11 @@ impl RabbitMqBuilder {
         self
     }
 
-    /// Connects to `amqp[s]://[user:password@]host[:port][/vhost]`.
+    /// Connects to `amqp[s]://[user:password@]host[:port][/vhost]`. For a cluster, list its hosts with
+    /// commas between them, and the first that answers is used.
     pub async fn connect(mut self, url: impl AsRef<str>) -> Result<RabbitMq> {
-        // The parser's own errors can quote the password.
-        let mut uri: AMQPUri = url.as_ref().trim().parse().map_err(|_| {
-            "the RabbitMQ URL is not valid: write `amqp://user:password@host:5672/vhost`, with the password percent-encoded"
-        })?;
-        if uri.vhost.is_empty() {
-            uri.vhost = "/".to_owned();
-        }
-        // The broker keeps a vanished client's messages until two of these are missed.
-        uri.query.heartbeat.get_or_insert(self.options.timeout.as_secs().clamp(1, 30) as u16 * 2);
-        uri.query.connection_timeout.get_or_insert(self.options.timeout.as_millis() as u64);
-        let tls = Tls::for_url(self.tls.take(), uri.scheme == AMQPScheme::AMQPS, "amqps")?
-            .unwrap_or_default();
-        let place = format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port);
-        let dial = move || {
-            let config = OwnedTLSConfig {
-                cert_chain: tls.root().map(|pem| String::from_utf8_lossy(pem).into_owned()),
-                identity: tls
-                    .client()
-                    .map(|(pem, key)| OwnedIdentity::PKCS8 { pem: pem.into(), key: key.into() }),
-            };
-            let (uri, properties) =
-                (uri.clone(), ConnectionProperties::default().with_connection_name("clove".into()));
-            async {
-                DefaultConnectionBuilder::new()?
-                    .with_uri(uri)
-                    .with_properties(properties)
-                    .with_tls_config(config)
-                    .connect()
-                    .await
-            }
-            .boxed()
-        };
-        self.open(Arc::new(dial), place).await
+        let hosts = dial::hosts(url.as_ref(), self.tls.take(), self.options.timeout)?;
+        self.open(hosts).await
     }
 
     /// Connects through the application's own `lapin` setup. Clove calls `connect` for each connection
@@ -117,10 +86,12 @@ impl RabbitMqBuilder {
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        self.open(Arc::new(move || connect().boxed()), "RabbitMQ".to_owned()).await
+        Tls::refuse_for_own_client(self.tls.as_ref())?;
+        let connect = Box::new(move || connect().boxed());
+        self.open(vec![Host { name: "RabbitMQ".to_owned(), connect }]).await
     }
 
-    async fn open(self, dial: Arc<Dial>, place: String) -> Result<RabbitMq> {
+    async fn open(self, hosts: Vec<Host>) -> Result<RabbitMq> {
         let options = self.options;
         check_durations(&[("command_timeout", options.timeout)])?;
         if options.max_deliveries == 0 {
@@ -131,15 +102,7 @@ impl RabbitMqBuilder {
         {
             return Err("`exchange` must have 1 to 100 bytes, and no control characters".into());
         }
-        let link = || Link::new(Arc::clone(&dial), place.clone(), options.timeout);
-        RabbitMq::new(Shared {
-            publishing: link(),
-            consuming: link(),
-            delays: Redial::default(),
-            must_unpark: Redo::default(),
-            options,
-        })
-        .boxed()
-        .await
+        let link = Link::new(Dialer::new(hosts, options.timeout), options.timeout);
+        RabbitMq::new(Shared::new(options, link)).boxed().await
     }
 }

@@ -4,23 +4,27 @@
 //! consumer is replaced when its prefetch is far from the inbox's window.
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use futures_util::stream::Fuse;
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use lapin::options::{BasicCancelOptions, BasicConsumeOptions, BasicQosOptions};
-use lapin::types::{FieldTable, ShortString};
+use lapin::Channel;
+use lapin::options::BasicCancelOptions;
+use lapin::types::ShortString;
 use tokio::time::{Instant, sleep};
 
+use super::declare::{find_exchange, is_missing, length};
 use super::flow::{Flow, Receipt};
 use super::source::QueueSource;
-use super::topology::{Lane, quorum_queue};
+use super::topology::Lane;
 use crate::Result;
 use crate::adapter::Inbox;
 
 const LANES: [Lane; 2] = [Lane::Main, Lane::Retry];
-const UNPARK_INTERVAL: Duration = Duration::from_secs(1);
 const MISFIT_TIME: Duration = Duration::from_millis(200);
+/// RabbitMQ has no prefetch in bytes, so when messages turn large this many arrive before that is known.
+const MAX_READ_AHEAD: usize = 128;
 
 /// A consumer, on a channel of its own.
 pub(super) struct Tap {
@@ -34,64 +38,59 @@ pub(super) struct Tap {
 impl QueueSource {
     /// Runs until something fails.
     pub(super) async fn consume(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let failure = tokio::try_join!(
+        self.bus.probe.check_majority()?;
+        let ended = tokio::try_join!(
             self.read_lane(Lane::Main, inbox),
             self.read_lane(Lane::Retry, inbox),
-            self.watch(inbox),
-            self.keep_unparking(inbox)
+            self.watch(inbox)
         );
-        self.redeclare_soon();
-        for tap in &self.taps {
-            *tap.lock().await = None;
+        if ended.as_ref().is_err_and(is_missing) {
+            self.must_declare.set();
         }
-        failure.map(drop)
+        for lane in LANES {
+            self.has_failed[lane as usize].store(true, Relaxed);
+            *self.taps[lane as usize].lock().await = None;
+        }
+        ended.map(drop)
     }
 
-    pub(super) fn redeclare_soon(&self) {
-        self.bus.delays.forget_if(|()| true);
-        self.must_declare.set();
-    }
-
-    /// Notices a dead connection, missing queues, and suspects that another process left.
+    /// Notices a dead connection, missing queues and suspects, and shows the bus's problems in health.
     async fn watch(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let (link, channel) = (&self.bus.consuming, self.bus.consuming.channel().await?);
+        let channel = self.channel().await?;
         loop {
             self.declare_if_needed().await?;
-            if link.ask(quorum_queue(&channel, self.queues.of(Lane::Suspect), None)).await? > 0 {
+            if self.look_for_suspects(&channel).await? {
                 inbox.found_suspect();
             }
+            self.bus.probe.check_majority()?;
+            // A queue that has no leader tells its length, but starts no consumer.
+            drop(self.starting.write().await);
             inbox.connected();
-            let blocked = self.bus.publishing.check_unblocked().err();
-            let _shown = blocked
-                .map(|cause| inbox.report(&format!("retries and dead letters must wait: {cause}")));
-            sleep(self.bus.options.timeout / 2).await;
+            let problems = self.bus.problems(&self.member);
+            let _shown: Vec<_> = problems.iter().map(|problem| inbox.report(problem)).collect();
+            sleep(self.bus.watch_interval()).await;
         }
     }
 
-    async fn keep_unparking(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let mut _shown = None;
-        loop {
-            let is_due = self.bus.must_unpark.is_set();
-            // A retry that missed its queue just before the declaration needs a moment to be parked.
-            sleep(UNPARK_INTERVAL).await;
-            if is_due {
-                let unparked = self.bus.must_unpark.run_if_set(|| self.bus.unpark()).await;
-                _shown = unparked.err().map(|error| {
-                    inbox.report(&format!("parked retries could not be moved: {error}"))
-                });
-            } else {
-                _shown = None;
-            }
-        }
+    /// Fails if something that no consumer would miss has been deleted, as by an `expires` policy.
+    async fn look_for_suspects(&self, channel: &Channel) -> Result<bool> {
+        let link = &self.bus.consuming;
+        let queues = &self.member.queues;
+        link.ask(find_exchange(channel, &self.bus.options.exchange)).await?;
+        link.ask(length(channel, queues.of(Lane::Dead))).await?;
+        link.ask(length(channel, queues.of(Lane::Unreadable))).await?;
+        let suspects = link.ask(length(channel, queues.of(Lane::Suspect))).await?;
+        Ok(suspects > 0 || self.member.has_former_suspects.load(Relaxed))
     }
 
-    async fn declare_if_needed(&self) -> Result<()> {
-        self.must_declare.run_if_set(|| self.bus.declare(&self.subscription, &self.queues)).await
+    fn window(&self, inbox: &Inbox<Receipt>) -> usize {
+        let window = inbox.window();
+        window.min(self.slots.get_or_init(|| window) + MAX_READ_AHEAD)
     }
 
     async fn read_lane(&self, lane: Lane, inbox: &Inbox<Receipt>) -> Result<()> {
         // If a message broke the connection, those behind it should not be charged with it again.
-        let mut one_first = self.must_declare.is_set();
+        let mut one_first = self.has_failed[lane as usize].swap(false, Relaxed);
         self.declare_if_needed().await?;
         let mut slot = self.taps[lane as usize].lock().await;
         loop {
@@ -103,21 +102,24 @@ impl QueueSource {
             inbox.room(0).await;
             let is_trial = std::mem::take(&mut one_first);
             let (tap, mut fitted_at) = (
-                slot.insert(self.open_tap(lane, if is_trial { 1 } else { inbox.window() }).await?),
+                slot.insert(
+                    self.open_tap(lane, if is_trial { 1 } else { self.window(inbox) }).await?,
+                ),
                 Instant::now(),
             );
             // Handler times jump about, so a small misfit must last before it counts.
-            while fitted_at.elapsed() < MISFIT_TIME && inbox.window() < tap.prefetch * 8 {
-                let first = tap
-                    .consumer
-                    .next()
-                    .await
-                    .ok_or("RabbitMQ cancelled the consumer: its queue may be gone")??;
-                self.take_in(tap, Some(first), inbox);
+            while fitted_at.elapsed() < MISFIT_TIME && self.window(inbox) < tap.prefetch * 8 {
+                let Some(first) = tap.consumer.next().await else {
+                    self.must_declare.set();
+                    return Err("RabbitMQ cancelled the consumer: its queue may be gone".into());
+                };
+                self.take_in(tap, Some(first?), inbox);
                 if is_trial {
                     break;
                 }
-                if (tap.prefetch / 4..=tap.prefetch + tap.prefetch / 8).contains(&inbox.window()) {
+                if (tap.prefetch / 4..=tap.prefetch + tap.prefetch / 8)
+                    .contains(&self.window(inbox))
+                {
                     fitted_at = Instant::now();
                 }
             }
@@ -125,22 +127,15 @@ impl QueueSource {
     }
 
     pub(super) fn keeps_order(&self, lane: Lane) -> bool {
-        lane == Lane::Main && self.subscription.max_in_flight == 1
+        lane == Lane::Main && self.member.subscription.max_in_flight == 1
     }
 
     async fn open_tap(&self, lane: Lane, window: usize) -> Result<Tap> {
-        let (link, prefetch) = (&self.bus.consuming, u16::try_from(window).unwrap_or(u16::MAX));
+        let _starting = self.starting.read().await;
+        let prefetch = u16::try_from(window).unwrap_or(u16::MAX);
         // The flow comes first: if this is cancelled, only closing the channel frees what it was sent.
-        let flow = self.flow(link.channel().await?, lane);
-        let channel = &flow.channel;
-        link.ask(channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
-        let consuming = channel.basic_consume(
-            self.queues.of(lane).into(),
-            "".into(),
-            BasicConsumeOptions::default(),
-            FieldTable::default(),
-        );
-        let consumer = link.ask(consuming).await?;
+        let flow = self.open_flow(lane, self.member.queues.of(lane)).await?;
+        let consumer = self.bus.consuming.ask(flow.consume(prefetch)).await?;
         Ok(Tap { flow, tag: consumer.tag(), consumer: consumer.fuse(), prefetch: prefetch.into() })
     }
 
@@ -161,7 +156,7 @@ impl QueueSource {
             let _no_acks = flow.sending.lock().await;
             let mut is_dry = false;
             while !is_dry && flow.unsettled() < tap.prefetch {
-                is_dry = quorum_queue(&flow.channel, &flow.queue, None).await? == 0;
+                is_dry = length(&flow.channel, &flow.queue).await? == 0;
                 self.take_in(&mut tap, None, inbox);
             }
             flow.channel.basic_cancel(tap.tag.clone(), BasicCancelOptions::default()).await?;

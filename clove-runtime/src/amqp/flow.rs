@@ -9,15 +9,19 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use lapin::options::{BasicAckOptions, BasicGetOptions, BasicNackOptions};
+use lapin::options::{
+    BasicAckOptions, BasicConsumeOptions, BasicGetOptions, BasicNackOptions, BasicQosOptions,
+};
+use lapin::types::FieldTable;
 use lapin::{BasicProperties, Channel};
 use parking_lot::Mutex;
 use tokio::time::timeout;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
+use super::declare::length;
 use super::delay;
-use super::topology::{Lane, quorum_queue};
+use super::topology::Lane;
 use crate::Result;
 
 const CLOSE_LIMIT: Duration = Duration::from_secs(30);
@@ -68,7 +72,14 @@ impl Flow {
         Receipt { flow: Arc::clone(self), tag, properties: Arc::new(properties) }
     }
 
-    #[cfg(feature = "dead-letters")]
+    /// Starts a consumer that is sent at most `prefetch` unsettled messages.
+    pub(super) async fn consume(&self, prefetch: u16) -> lapin::Result<lapin::Consumer> {
+        self.channel.basic_qos(prefetch, BasicQosOptions::default()).await?;
+        let queue = self.queue.as_str().into();
+        let options = BasicConsumeOptions::default();
+        self.channel.basic_consume(queue, "".into(), options, FieldTable::default()).await
+    }
+
     pub(super) fn unsettled_tags(&self) -> Vec<u64> {
         self.unsettled.lock().iter().copied().collect()
     }
@@ -129,10 +140,10 @@ impl Drop for Flow {
 /// closes. Asking the queue its length waits for it to catch up with what it was sent. A `get` waits for
 /// the log that all quorum queues share to be written.
 async fn flush_acks(channel: &Channel, queue: &str) -> Result<()> {
-    quorum_queue(channel, queue, None).await?;
+    length(channel, queue).await?;
     for _ in 0..2 {
         channel.basic_get(delay::quietest_queue().into(), BasicGetOptions::default()).await?;
-        quorum_queue(channel, queue, None).await?;
+        length(channel, queue).await?;
     }
     Ok(())
 }

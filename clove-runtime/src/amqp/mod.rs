@@ -4,27 +4,35 @@
 mod admin;
 mod builder;
 mod consume;
-mod copier;
+mod declare;
 mod delay;
+mod dial;
 mod flow;
+mod leftovers;
+mod letter;
 mod link;
-mod parked;
+mod probe;
+mod publisher;
+mod relay;
+mod sender;
+mod shared;
 mod source;
+mod sweep;
 mod topology;
+mod unrouted;
 mod wire;
+mod writer;
 
 use std::fmt;
 use std::sync::Arc;
 
-use builder::Options;
 pub use builder::RabbitMqBuilder;
-use lapin::Channel;
-use lapin::options::BasicPublishOptions;
-use link::Link;
+use publisher::Publisher;
+use shared::Shared;
 use source::QueueSource;
-use tokio::time::{Instant, timeout_at};
+use tokio_util::sync::DropGuard;
 
-use crate::adapter::{BoxSource, Outgoing, Redial, Redo, Source, Subscription, keep_trying};
+use crate::adapter::{BoxSource, Outgoing, Source, Subscription};
 #[cfg(feature = "dead-letters")]
 use crate::adapter::{Counts, Decide};
 use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
@@ -40,19 +48,8 @@ use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
 /// ```
 pub struct RabbitMq {
     shared: Arc<Shared>,
-    channel: Redial<Channel>,
-}
-
-struct Shared {
-    options: Options,
-    /// Two connections, because a broker that is short of room stops reading from any that publishes,
-    /// and acks must still get through.
-    publishing: Link,
-    consuming: Link,
-    /// Set while the delay queues are known to exist.
-    delays: Redial<()>,
-    /// Set when a retry queue may have come back.
-    must_unpark: Redo,
+    publisher: Publisher,
+    _stop_tasks: DropGuard,
 }
 
 impl RabbitMq {
@@ -67,21 +64,9 @@ impl RabbitMq {
     }
 
     async fn new(shared: Shared) -> Result<Self> {
-        let bus = Self { shared: Arc::new(shared), channel: Redial::default() };
-        bus.channel().await?;
-        Ok(bus)
-    }
-
-    async fn channel(&self) -> Result<Arc<Channel>> {
-        let Shared { publishing, options, .. } = &*self.shared;
-        publishing.check_unblocked()?;
-        self.channel.forget_if(|channel| !channel.status().connected());
-        let open = || async {
-            let channel = publishing.confirming_channel().await?;
-            publishing.ask(topology::declare_exchange(&channel, options)).await?;
-            Ok(channel)
-        };
-        self.channel.get(open).await
+        let shared = Arc::new(shared);
+        let publisher = Publisher::open(Arc::clone(&shared)).await?;
+        Ok(Self { publisher, _stop_tasks: shared.stop.clone().drop_guard(), shared })
     }
 }
 
@@ -91,35 +76,7 @@ impl Bus for RabbitMq {
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        let (Shared { options, publishing, .. }, name) = (&*self.shared, message.channel());
-        let (key, properties) =
-            wire::outgoing(&message).map_err(|flaw| PublishError::invalid(name, flaw))?;
-        let deadline = Instant::now() + options.timeout;
-        let channel = keep_trying(deadline, || self.channel())
-            .await
-            .map_err(|error| PublishError::not_stored(name, error))?;
-        let confirmed = async {
-            // Not `mandatory`: a channel that nobody subscribes to is no error.
-            let plain = BasicPublishOptions::default();
-            channel
-                .basic_publish(
-                    options.exchange.as_str().into(),
-                    key,
-                    plain,
-                    message.body(),
-                    properties,
-                )
-                .await?
-                .await
-        };
-        match timeout_at(deadline, confirmed).await {
-            Ok(Ok(confirmation)) if confirmation.is_ack() => Ok(()),
-            Ok(Ok(_)) => {
-                Err(PublishError::unknown(name, "a queue refused it, and others may have taken it"))
-            }
-            Ok(Err(error)) => Err(PublishError::unknown(name, error)),
-            Err(_) => Err(PublishError::unknown(name, publishing.give_up())),
-        }
+        self.publisher.publish(&message).await
     }
 
     fn boxed(self) -> BoxBus {
@@ -150,7 +107,7 @@ impl Bus for RabbitMq {
 
     #[cfg(feature = "dead-letters")]
     async fn inspect(&self, subscription: &Subscription) -> Result<()> {
-        self.shared.inspect(subscription).await
+        admin::inspect(&self.shared, subscription).await
     }
 
     fn system(&self) -> &'static str {
@@ -158,7 +115,7 @@ impl Bus for RabbitMq {
     }
 
     async fn close(&self) {
-        tokio::join!(self.shared.publishing.close(), self.shared.consuming.close());
+        self.shared.close().await;
     }
 }
 

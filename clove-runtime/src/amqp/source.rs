@@ -1,18 +1,25 @@
 //! One subscription: how its verdicts reach RabbitMQ. `consume.rs` has the reading.
 
-use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
+use futures_util::future::try_join_all;
 use lapin::Channel;
 use lapin::options::BasicGetOptions;
+use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tokio_util::task::TaskTracker;
 
 use super::consume::Tap;
-use super::copier::{Copier, Copy};
+use super::declare::{is_missing, length};
+use super::delay::{self, Ticket};
 use super::flow::{Flow, Receipt, tracker};
-use super::topology::{Lane, Queues, quorum_queue};
-use super::{Shared, delay, wire};
+use super::sender::Envelope;
+use super::shared::Member;
+use super::topology::{Format, Lane};
+use super::writer::{Writer, is_unrouted};
+use super::{Shared, wire};
 use crate::adapter::{CrashCap, Delivery, Inbox, Redo, Source, Subscription, carried};
 use crate::{Headers, Result};
 
@@ -21,45 +28,66 @@ const LEASE: Duration = Duration::from_secs(30 * 60);
 /// A quorum queue shuffles more than this many if they come back together.
 const ORDERED_RETURNS: usize = 32;
 const RETURN_TIME: Duration = Duration::from_millis(30);
+/// One for each lane that is consumed, one to watch with, and one for a consumer that is being replaced.
+const CHANNELS: usize = 4;
 
 pub(super) struct QueueSource {
     pub(super) bus: Arc<Shared>,
-    pub(super) subscription: Subscription,
-    pub(super) queues: Queues,
+    pub(super) member: Arc<Member>,
     /// For the main queue and the retry queue.
     pub(super) taps: [tokio::sync::Mutex<Option<Tap>>; 2],
     pub(super) caps: [CrashCap; 2],
+    /// Whether the lane's last read ended in an error.
+    pub(super) has_failed: [AtomicBool; 2],
+    /// Read while a consumer is being started, so that the watch can wait for the outcome.
+    pub(super) starting: tokio::sync::RwLock<()>,
     /// For each lane that is read.
     pub(super) flows: [TaskTracker; 3],
-    /// After a failure, the queues may be gone.
+    /// Set when something has turned out to be missing.
     pub(super) must_declare: Redo,
-    /// For each lane.
-    copiers: [Copier; 4],
-    delay_copier: Copier,
+    /// How many messages the handlers take at once, which is the inbox's first window.
+    pub(super) slots: OnceLock<usize>,
+    /// Opened by the boot, so that it is the boot that finds a limit on them.
+    unused_channels: Mutex<Vec<Channel>>,
+    writer: Writer,
 }
 
 impl QueueSource {
     pub(super) async fn join(bus: Arc<Shared>, subscription: &Subscription) -> Result<Self> {
-        let queues = Queues::new(&bus.options, subscription);
-        bus.declare(subscription, &queues).await?;
-        let caps = [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries));
-        let (taps, must_declare, copiers, delay_copier) = Default::default();
-        let flows = [(); 3].map(|()| tracker());
+        let member = bus.join(subscription).await?;
+        let channels = try_join_all([(); CHANNELS].map(|()| bus.consuming.channel())).await?;
+        let writer = Writer::new(&bus.publishing);
+        // An alarm must not stop a consumer from starting.
+        bus.publishing.unless_blocked(writer.open()).await.transpose()?;
         Ok(Self {
+            taps: Default::default(),
+            caps: [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries)),
+            has_failed: Default::default(),
+            starting: Default::default(),
+            flows: [(); 3].map(|()| tracker()),
+            must_declare: Redo::default(),
+            slots: OnceLock::new(),
+            unused_channels: channels.into(),
+            writer,
+            member,
             bus,
-            subscription: *subscription,
-            queues,
-            flows,
-            taps,
-            caps,
-            must_declare,
-            copiers,
-            delay_copier,
         })
     }
 
-    pub(super) fn flow(&self, channel: Channel, lane: Lane) -> Arc<Flow> {
-        Flow::new(channel, lane, self.queues.of(lane), &self.flows[lane as usize])
+    pub(super) async fn channel(&self) -> Result<Channel> {
+        let unused = self.unused_channels.lock().pop();
+        match unused.filter(|channel| channel.status().connected()) {
+            Some(channel) => Ok(channel),
+            None => self.bus.consuming.channel().await,
+        }
+    }
+
+    pub(super) async fn open_flow(&self, lane: Lane, queue: &str) -> Result<Arc<Flow>> {
+        Ok(Flow::new(self.channel().await?, lane, queue, &self.flows[lane as usize]))
+    }
+
+    pub(super) async fn declare_if_needed(&self) -> Result<()> {
+        self.must_declare.run_if_set(|| self.bus.redeclare(&self.member)).await
     }
 
     /// Also returns which delivery this is, if the queue counts.
@@ -70,12 +98,14 @@ impl QueueSource {
     ) -> (Delivery<Receipt>, Option<u32>) {
         let number = wire::delivery_number(sent.redelivered, &sent.properties);
         let (message, headers) = wire::incoming(
-            &self.subscription,
+            &self.member.subscription,
             sent.routing_key.as_str(),
             sent.data,
             &sent.properties,
         );
-        let message = carried::restore(message, headers, flow.lane != Lane::Main);
+        // What was kept for a first subscription is copied straight to its main queue.
+        let was_kept = sent.exchange.as_str().is_empty() && headers.contains_key(carried::CHANNEL);
+        let message = carried::restore(message, headers, flow.lane != Lane::Main || was_kept);
         (Delivery { message, receipt: flow.receipt(sent.delivery_tag, sent.properties) }, number)
     }
 
@@ -87,33 +117,55 @@ impl QueueSource {
         delivery: &Delivery<Receipt>,
         headers: Headers,
     ) -> Result<()> {
-        let (receipt, queue) = (&delivery.receipt, self.queues.of(lane));
+        let receipt = &delivery.receipt;
         if !receipt.flow.is_open() {
             return Ok(());
         }
-        let (copier, (exchange, key)) = match delay.is_zero() {
-            true => (&self.copiers[lane as usize], (String::new(), queue.to_owned())),
-            false => (&self.delay_copier, delay::route(delay, queue)),
-        };
-        let copy = Copy {
-            exchange,
-            key,
-            body: delivery.message.body().clone(),
-            properties: wire::copy(&receipt.properties, headers),
-        };
+        self.declare_if_needed().await?;
         if !delay.is_zero() {
-            // The broker confirms a delayed copy though its queue be gone.
-            self.must_declare
-                .run_if_set(|| self.bus.declare(&self.subscription, &self.queues))
-                .await?;
+            self.bus.declare_delays().await?;
+            self.bus.probe.expect(delay);
         }
-        if let Err(error) = copier.write(&self.bus.publishing, copy).await {
-            self.redeclare_soon();
-            return Err(error);
+        let stored = self.writer.store(self.copy(lane, delay, delivery, headers)).await;
+        if stored.as_ref().is_err_and(|error| is_missing(error) || is_unrouted(error)) {
+            let declaration =
+                if delay.is_zero() { &self.must_declare } else { &self.bus.must_declare_delays };
+            declaration.set();
         }
+        stored?;
         // If this fails the channel is going, and trying again would only write a second copy.
         let _ = self.settle(std::slice::from_ref(receipt), false).await;
         Ok(())
+    }
+
+    fn copy(
+        &self,
+        lane: Lane,
+        delay: Duration,
+        delivery: &Delivery<Receipt>,
+        mut headers: Headers,
+    ) -> Envelope {
+        let queue = self.member.queues.of(lane);
+        let body = delivery.message.body().clone();
+        let original = &delivery.receipt.properties;
+        if delay.is_zero() {
+            Envelope::to_queue(queue, body, wire::copy(original, headers))
+        } else if self.member.queues.format == Format::One {
+            delay::to_format_1_queue(queue, delay, body, wire::copy(original, headers))
+        } else {
+            Ticket::new(queue, delay).write(&mut headers);
+            delay::to_relay(delay, body, wire::copy(original, headers))
+        }
+    }
+
+    /// Returns `false` if the queue is empty.
+    async fn take_suspect(&self, queue: &str, inbox: &Inbox<Receipt>) -> Result<bool> {
+        let flow = self.open_flow(Lane::Suspect, queue).await?;
+        let getting = flow.channel.basic_get(queue.into(), BasicGetOptions::default());
+        let Some(fetched) = self.bus.consuming.ask(getting).await? else { return Ok(false) };
+        let (delivery, number) = self.delivery(&flow, fetched.delivery);
+        self.caps[0].try_suspect(delivery, number.unwrap_or(2), inbox);
+        Ok(true)
     }
 
     /// Waits, briefly, until the queue has them: another replica may take them as fast as they come.
@@ -121,7 +173,7 @@ impl QueueSource {
         let Some(flow) = receipts.last().map(|it| &it.flow).filter(|flow| flow.is_open()) else {
             return Ok(());
         };
-        let length = || self.bus.consuming.ask(quorum_queue(&flow.channel, &flow.queue, None));
+        let length = || self.bus.consuming.ask(length(&flow.channel, &flow.queue));
         let (before, began) = (length().await?, Instant::now());
         self.settle(receipts, true).await?;
         while length().await? < before + receipts.len() as u32 && began.elapsed() < RETURN_TIME {
@@ -223,17 +275,14 @@ impl Source for QueueSource {
     }
 
     async fn read_suspect(&self, inbox: &Inbox<Receipt>) -> Result<bool> {
-        let (link, cap) = (&self.bus.consuming, &self.caps[0]);
-        let flow = self.flow(link.channel().await?, Lane::Suspect);
-        let fetched = link
-            .ask(
-                flow.channel
-                    .basic_get(self.queues.of(Lane::Suspect).into(), BasicGetOptions::default()),
-            )
-            .await?;
-        let Some(fetched) = fetched else { return Ok(false) };
-        let (delivery, number) = self.delivery(&flow, fetched.delivery);
-        cap.try_suspect(delivery, number.unwrap_or(2), inbox);
-        Ok(true)
+        // These are not moved to the new queue, where their deliveries would count from one again.
+        if self.member.has_former_suspects.swap(false, Relaxed) {
+            let former = self.bus.queues(&self.member.subscription, Format::One);
+            if self.take_suspect(former.of(Lane::Suspect), inbox).await? {
+                self.member.has_former_suspects.store(true, Relaxed);
+                return Ok(true);
+            }
+        }
+        self.take_suspect(self.member.queues.of(Lane::Suspect), inbox).await
     }
 }

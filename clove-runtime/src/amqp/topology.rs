@@ -1,19 +1,27 @@
-//! The names of a subscription's queues, and their declaration.
+//! The names and the arguments of a subscription's queues.
 
-use lapin::options::{ExchangeDeclareOptions, QueueBindOptions, QueueDeclareOptions};
 use lapin::types::{AMQPValue, FieldTable};
-use lapin::{Channel, ExchangeKind};
 
 use super::builder::{DEFAULT_EXCHANGE, Options};
-use super::{Shared, delay};
 use crate::Result;
 use crate::adapter::Subscription;
 
 const MAX_NAME: usize = 255;
 const DELIVERY_LIMIT: &str = "x-delivery-limit";
 /// `lapin` drops its connection on a property that is not UTF-8, so Clove never sees such a message. After
-/// this many deliveries the broker moves it aside. Any other has become a suspect long before.
+/// this many deliveries the broker moves it aside.
 const UNREADABLE_AFTER: i32 = 20;
+/// An exchange that Clove never creates. A queue keeps what it cannot dead-letter, so what a policy
+/// expels to here is not deleted.
+pub(super) const EXPELLED: &str = "clove.expelled";
+
+/// A queue's arguments cannot change, so a format with other arguments has other names.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Format {
+    /// Clove 0.1's. A policy can make its retry, suspect and dead queues drop messages.
+    One,
+    Two,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Lane {
@@ -24,48 +32,86 @@ pub(super) enum Lane {
     /// Messages that may have killed a process.
     Suspect,
     Dead,
+    /// What the broker has moved out of the main queue.
+    Unreadable,
 }
 
-const LANES: [Lane; 4] = [Lane::Main, Lane::Retry, Lane::Suspect, Lane::Dead];
+/// In the order of their creation. Each comes after the one that it dead-letters to. The least used is
+/// last, because RabbitMQ 3.10 can lose its newest queue if it is killed just after making it.
+pub(super) const LANES: [Lane; 5] =
+    [Lane::Unreadable, Lane::Dead, Lane::Main, Lane::Retry, Lane::Suspect];
 
-pub(super) struct Queues([String; 4]);
+pub(super) struct Queues {
+    pub(super) format: Format,
+    names: [String; 5],
+}
 
 impl Queues {
-    pub(super) fn new(options: &Options, subscription: &Subscription) -> Self {
-        let mut main =
-            format!("clove:{}:{}", escape(subscription.name), escape(subscription.channel));
-        if options.exchange != DEFAULT_EXCHANGE {
-            main = format!("{main}@{}", escape(&options.exchange));
-        }
-        Self(["", ":retry", ":suspect", ":dead"].map(|suffix| format!("{main}{suffix}")))
-    }
-
-    /// The longest of the names.
-    fn unreadable(&self) -> String {
-        format!("{}:unreadable", self.of(Lane::Main))
-    }
-
-    fn declarations(&self) -> impl Iterator<Item = (String, FieldTable)> {
-        let lanes = LANES.map(|lane| (self.of(lane).to_owned(), self.arguments(lane)));
-        [(self.unreadable(), FieldTable::default())].into_iter().chain(lanes)
-    }
-
-    fn arguments(&self, lane: Lane) -> FieldTable {
-        if lane != Lane::Main {
-            return FieldTable::default();
-        }
-        let mut arguments = dead_lettering_to("");
-        arguments.insert(
-            "x-dead-letter-routing-key".into(),
-            AMQPValue::LongString(self.unreadable().into()),
-        );
-        arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(UNREADABLE_AFTER));
-        arguments
+    pub(super) fn new(options: &Options, subscription: &Subscription, format: Format) -> Self {
+        let main = format!("clove:{}:{}", escape(subscription.name), escape(subscription.channel));
+        let main = for_exchange(options, &main);
+        let suffixes = match format {
+            Format::One => ["", ":retry", ":suspect", ":dead", ":unreadable"],
+            Format::Two => ["", ":retry.2", ":suspect.2", ":dead.2", ":unreadable"],
+        };
+        Self { format, names: suffixes.map(|suffix| format!("{main}{suffix}")) }
     }
 
     pub(super) fn of(&self, lane: Lane) -> &str {
-        &self.0[lane as usize]
+        &self.names[lane as usize]
     }
+
+    /// Format 2's. The main and the unreadable queue must stay as format 1 declares them.
+    pub(super) fn arguments(&self, lane: Lane) -> FieldTable {
+        match lane {
+            Lane::Main => {
+                let mut arguments = self.dead_lettering_to_lane(Lane::Unreadable);
+                arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(UNREADABLE_AFTER));
+                arguments
+            }
+            Lane::Retry | Lane::Suspect => self.dead_lettering_to_lane(Lane::Dead),
+            Lane::Dead => dead_lettering_to(EXPELLED),
+            Lane::Unreadable => quorum(),
+        }
+    }
+
+    fn dead_lettering_to_lane(&self, lane: Lane) -> FieldTable {
+        let mut arguments = dead_lettering_to("");
+        let queue = AMQPValue::LongString(self.of(lane).into());
+        arguments.insert("x-dead-letter-routing-key".into(), queue);
+        arguments
+    }
+}
+
+/// Sets a name apart from that of a bus on another exchange.
+pub(super) fn for_exchange(options: &Options, name: &str) -> String {
+    if options.exchange == DEFAULT_EXCHANGE {
+        name.to_owned()
+    } else {
+        format!("{name}@{}", escape(&options.exchange))
+    }
+}
+
+pub(super) fn quorum() -> FieldTable {
+    let mut arguments = FieldTable::default();
+    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+    // From 4.0 the default is 20, and what is over it is dropped. Clove keeps the cap itself.
+    arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(i32::MAX));
+    arguments
+}
+
+/// Without the last two, the broker's move to the next queue is not confirmed and can lose the message.
+/// The last also makes a length limit refuse new messages, where it would drop old ones.
+pub(super) fn dead_lettering_to(exchange: &str) -> FieldTable {
+    let mut arguments = quorum();
+    for (name, value) in [
+        ("x-dead-letter-exchange", exchange),
+        ("x-dead-letter-strategy", "at-least-once"),
+        ("x-overflow", "reject-publish"),
+    ] {
+        arguments.insert(name.into(), AMQPValue::LongString(value.into()));
+    }
+    arguments
 }
 
 /// Keeps the separators unambiguous. RabbitMQ also strips line breaks from names.
@@ -83,7 +129,7 @@ fn escape(name: &str) -> String {
 pub(super) fn check(options: &Options, subscription: &Subscription) -> Result<()> {
     let Subscription { channel, pattern, .. } = *subscription;
     let is_wildcard = |word: &str| word == "*" || word == "#";
-    let length = Queues::new(options, subscription).unreadable().len();
+    let length = Queues::new(options, subscription, Format::Two).of(Lane::Unreadable).len();
     let problem = if length > MAX_NAME {
         format!(
             "its queue's name would have {length} bytes, and RabbitMQ allows {MAX_NAME}: shorten the channel or the subscription"
@@ -103,126 +149,6 @@ pub(super) fn check(options: &Options, subscription: &Subscription) -> Result<()
         return Ok(());
     };
     Err(problem.into())
-}
-
-pub(super) async fn declare_exchange(channel: &Channel, options: &Options) -> Result<()> {
-    let name = &options.exchange;
-    // The broker owns the `amq.` exchanges.
-    let declared =
-        topic_exchange(channel, name, options.declare && !name.starts_with("amq.")).await;
-    Ok(declared.map_err(|error| explain("exchange", name, &error))?)
-}
-
-pub(super) async fn topic_exchange(
-    channel: &Channel,
-    name: &str,
-    declare: bool,
-) -> lapin::Result<()> {
-    let options = ExchangeDeclareOptions { durable: true, passive: !declare, ..Default::default() };
-    channel.exchange_declare(name.into(), ExchangeKind::Topic, options, FieldTable::default()).await
-}
-
-/// Without the last two, the broker's move to the next queue is not confirmed and can lose the message.
-pub(super) fn dead_lettering_to(exchange: &str) -> FieldTable {
-    let mut arguments = FieldTable::default();
-    for (name, value) in [
-        ("x-dead-letter-exchange", exchange),
-        ("x-dead-letter-strategy", "at-least-once"),
-        ("x-overflow", "reject-publish"),
-    ] {
-        arguments.insert(name.into(), AMQPValue::LongString(value.into()));
-    }
-    arguments
-}
-
-/// Returns how many messages wait in it.
-pub(super) async fn quorum_queue(
-    channel: &Channel,
-    name: &str,
-    declare: Option<FieldTable>,
-) -> Result<u32> {
-    let options =
-        QueueDeclareOptions { durable: true, passive: declare.is_none(), ..Default::default() };
-    let mut arguments = declare.unwrap_or_default();
-    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
-    // From 4.0 the default is 20, and what is over it is dropped. Clove keeps the cap itself.
-    if !arguments.contains_key(DELIVERY_LIMIT) {
-        arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(i32::MAX));
-    }
-    let queue = channel.queue_declare(name.into(), options, arguments).await;
-    Ok(queue.map_err(|error| explain("queue", name, &error))?.message_count())
-}
-
-pub(super) async fn bind(
-    channel: &Channel,
-    queue: &str,
-    exchange: &str,
-    key: &str,
-) -> lapin::Result<()> {
-    channel
-        .queue_bind(
-            queue.into(),
-            exchange.into(),
-            key.into(),
-            QueueBindOptions::default(),
-            FieldTable::default(),
-        )
-        .await
-}
-
-pub(super) fn explain(kind: &str, name: &str, error: &lapin::Error) -> String {
-    let fix = match error.to_string() {
-        text if text.contains("PRECONDITION") => {
-            ". Delete it, or use it as it is with `declare(false)`"
-        }
-        text if text.contains("NOT_FOUND") => {
-            ". Create it, or let Clove do so with `declare(true)`"
-        }
-        _ => "",
-    };
-    format!("the {kind} {name:?} cannot be used: {error}{fix}")
-}
-
-impl Shared {
-    /// Creates whatever the subscription needs or, with `declare(false)`, checks that it is there.
-    pub(super) async fn declare(&self, subscription: &Subscription, queues: &Queues) -> Result<()> {
-        let (link, declare) = (&self.consuming, self.options.declare);
-        self.delays.get(|| delay::declare(link, declare)).await?;
-        let channel = link.channel().await?;
-        link.ask(declare_exchange(&channel, &self.options)).await?;
-        for (name, arguments) in queues.declarations() {
-            link.ask(quorum_queue(&channel, &name, declare.then_some(arguments))).await?;
-        }
-        if declare {
-            let retry = queues.of(Lane::Retry);
-            link.ask(bind(&channel, retry, delay::EXIT, &format!("#.{}", delay::address(retry))))
-                .await?;
-            link.ask(bind(
-                &channel,
-                queues.of(Lane::Main),
-                &self.options.exchange,
-                subscription.channel,
-            ))
-            .await?;
-        }
-        self.must_unpark.set();
-        Ok(())
-    }
-
-    /// Only a declaration compares a queue's arguments. On a queue that exists, it changes nothing.
-    #[cfg(feature = "dead-letters")]
-    pub(super) async fn inspect(&self, subscription: &Subscription) -> Result<()> {
-        let (link, queues) = (&self.consuming, Queues::new(&self.options, subscription));
-        if !self.options.declare {
-            return self.declare(subscription, &queues).await;
-        }
-        for (name, arguments) in queues.declarations() {
-            if super::admin::length(link, &name).await?.is_some() {
-                link.ask(quorum_queue(&link.channel().await?, &name, Some(arguments))).await?;
-            }
-        }
-        Ok(())
-    }
 }
 
 #[cfg(test)]
@@ -245,7 +171,9 @@ mod tests {
                 max_deliveries: 1,
                 timeout: Default::default(),
             };
-            for queue in Queues::new(&options, &Subscription::new(owner.1, owner.2)).0 {
+            let subscription = Subscription::new(owner.1, owner.2);
+            let names = |format| Queues::new(&options, &subscription, format).names;
+            for queue in [Format::One, Format::Two].into_iter().flat_map(names) {
                 assert_eq!(*seen.entry(queue).or_insert(owner), owner);
             }
         }

@@ -2,9 +2,11 @@
 
 use std::time::{Duration, SystemTime};
 
+use bytes::Bytes;
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
+use super::sender::Envelope;
 use crate::adapter::{Outgoing, Subscription, carried};
 use crate::{Headers, Message};
 
@@ -18,8 +20,7 @@ fn is_the_brokers(name: &str) -> bool {
         || ["x-first-death-", "x-last-death-"].iter().any(|prefix| name.starts_with(prefix))
 }
 
-/// The routing key and the properties.
-pub(super) fn outgoing(message: &Outgoing) -> Result<(ShortString, BasicProperties), String> {
+pub(super) fn outgoing(exchange: &str, message: &Outgoing) -> Result<Envelope, String> {
     let short = |what, text: &str| {
         ShortString::try_new(text)
             .map_err(|_| format!("RabbitMQ allows 255 bytes in {what}, not {}", text.len()))
@@ -43,18 +44,27 @@ pub(super) fn outgoing(message: &Outgoing) -> Result<(ShortString, BasicProperti
         |id| short("an id", id),
     )?;
     let seconds = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
-    let properties = BasicProperties::default()
+    let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_message_id(id)
         .with_timestamp(seconds);
-    Ok((short("a channel's name", message.channel())?, properties.with_headers(table)))
+    if let Some(content_type) = message.content_type() {
+        properties = properties.with_content_type(short("a content type", content_type)?);
+    }
+    Ok(Envelope {
+        exchange: short("an exchange's name", exchange)?,
+        key: short("a channel's name", message.channel())?,
+        body: message.body().clone(),
+        properties: properties.with_headers(table),
+        mandatory: true,
+    })
 }
 
 /// The message as the broker describes it, and its headers, reserved ones included.
 pub(super) fn incoming(
     subscription: &Subscription,
     key: &str,
-    body: Vec<u8>,
+    body: impl Into<Bytes>,
     properties: &BasicProperties,
 ) -> (Message, Headers) {
     let time = properties
@@ -63,15 +73,30 @@ pub(super) fn incoming(
     let id = properties.message_id().as_ref().map(ShortString::as_str);
     let message =
         Message::new(subscription, body).with_channel(key).with_id(id).with_timestamp(time);
-    let fields = properties
-        .headers()
-        .iter()
-        .flat_map(FieldTable::inner)
-        .filter(|(name, _)| !is_the_brokers(name.as_str()));
-    (
-        message,
-        fields.filter_map(|(name, value)| Some((name.to_string(), as_text(value)?))).collect(),
-    )
+    (message, headers(properties))
+}
+
+/// All but the broker's own.
+pub(super) fn headers(properties: &BasicProperties) -> Headers {
+    let fields = properties.headers().iter().flat_map(FieldTable::inner);
+    fields
+        .filter(|(name, _)| !is_the_brokers(name.as_str()))
+        .filter_map(|(name, value)| Some((name.to_string(), as_text(value)?)))
+        .collect()
+}
+
+/// Why the broker last moved the message out of a queue, in its own word, such as `expired`.
+pub(super) fn death_reason(properties: &BasicProperties) -> Option<String> {
+    Some(last_death(properties)?.get("reason")?.as_str()?.to_owned())
+}
+
+/// The routing key that the message had before that move.
+pub(super) fn former_routing_key(properties: &BasicProperties) -> Option<String> {
+    Some(last_death(properties)?.get("routing-keys")?.get(0)?.as_str()?.to_owned())
+}
+
+fn last_death(properties: &BasicProperties) -> Option<serde_json::Value> {
+    as_json(properties.headers().as_ref()?.inner().get("x-death")?).get(0).cloned()
 }
 
 /// Which delivery this is, from 1. Only a quorum queue counts; on another, any repeat may be the last.
