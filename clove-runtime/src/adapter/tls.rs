@@ -81,18 +81,14 @@ impl Tls {
         }
     }
 
-    /// Readies `rustls` for a URL that `is_secure`. Refuses certificates for one that is not, which would
-    /// send in the clear what its author meant to protect.
+    /// Refuses certificates for a URL that is not secure, which would send in the clear what its
+    /// author meant to protect.
     pub fn for_url(
         tls: Option<Self>,
         is_secure: bool,
         secure_scheme: &str,
     ) -> Result<Option<Self>> {
-        if is_secure {
-            // An error means that the application has chosen a provider already.
-            #[allow(deprecated, reason = "the other provider needs a long C build")]
-            let _ = rustls::crypto::ring::default_provider().install_default();
-        } else if tls.is_some() {
+        if tls.is_some() && !is_secure {
             return Err(format!(
                 "certificates were given, but the URL has no TLS: begin it with `{secure_scheme}`"
             )
