@@ -24,6 +24,8 @@ on_every_broker! {
     a_lone_consumer_keeps_order_through_hand_backs,
     an_abandoned_delivery_comes_back_with_no_attempt_spent,
     an_unreachable_broker_fails_the_boot_and_names_the_file,
+    a_first_deploy_gets_what_was_published_before_it,
+    a_subscription_that_does_not_exist_is_absent,
     a_short_soak,
 }
 
@@ -331,6 +333,30 @@ async fn an_unreachable_broker_fails_the_boot_and_names_the_file(broker: Broker)
         );
         assert!(!workers.log().contains("hunter2"));
     }
+}
+
+async fn a_first_deploy_gets_what_was_published_before_it(broker: Broker) {
+    let service = producer(connect(&broker).await, &["jobs/tree"]).await;
+    publish(&service, "orders.created", (0..10).map(Job::new)).await;
+
+    // `only` splits the application's subscriptions over two processes, which start apart.
+    let billing = start(connect(&broker).await, &["jobs/billing"]).await;
+    billing.ctx().journal.wait_for_runs(10).await;
+    publish(&service, "orders.created", [Job::new(10)]).await;
+    let email = start(connect(&broker).await, &["jobs/email"]).await;
+    for app in [billing, email] {
+        app.ctx().journal.wait_for_runs(11).await;
+        assert_eq!(app.ctx().journal.started(), Vec::from_iter(0..11));
+    }
+}
+
+async fn a_subscription_that_does_not_exist_is_absent(broker: Broker) {
+    let app = producer(connect(&broker).await, &["jobs/email"]).await;
+    let counts = app.status().await.unwrap()[0].counts;
+    assert_eq!((counts.absent, counts.backlog), (true, None));
+    app.start_consumers().await.unwrap();
+    let counts = app.status().await.unwrap()[0].counts;
+    assert_eq!((counts.absent, counts.backlog), (false, Some(0)));
 }
 
 async fn a_short_soak(broker: Broker) {
