@@ -13,7 +13,7 @@ use futures_util::StreamExt;
 use futures_util::future::join_all;
 use tokio::time::sleep;
 
-const CONSUMERS: [&str; 2] = ["jobs/parallel", "jobs/wide"];
+const CONSUMERS: [&str; 2] = ["jobs/soak_narrow", "jobs/soak_wide"];
 const REPLICAS: usize = 3;
 const TUNING: Tuning = Tuning { lease_ms: 3000, timeout_ms: 3000, max_deliveries: 10 };
 /// How long after a link's fault a message's first success can still go unacked: until a deadline notices.
@@ -161,7 +161,7 @@ async fn publish_all(app: &App<Ctx>, options: &Options) -> Vec<bool> {
             began + duration.mul_f64(f64::from(n) / f64::from(options.messages)),
         )
         .await;
-        ctx.bus.events.publish("work", &job(options.seed, n)).await.is_ok()
+        ctx.bus.events.publish("soak", &job(options.seed, n)).await.is_ok()
     };
     futures_util::stream::iter(0..options.messages).map(publish).buffered(256).collect().await
 }

@@ -18,6 +18,8 @@ consumers! {
     email(channel = "orders.created", subscription = "email");
     parallel(channel = "work", subscription = "parallel", max_in_flight = 4, retry(attempts = 3, backoff(base = "20ms")));
     wide(channel = "work", subscription = "wide", max_in_flight = 64, retry(attempts = 3));
+    soak_narrow(channel = "soak", subscription = "narrow", max_in_flight = 4, retry(attempts = 3, backoff(base = "20ms")));
+    soak_wide(channel = "soak", subscription = "wide", max_in_flight = 64, retry(attempts = 3));
     delayed(channel = "work", subscription = "delayed", retry(attempts = 4, backoff(base = "250ms", max = "600ms", jitter = false)));
     patient(channel = "work", subscription = "patient", retry(attempts = 2, backoff(base = "1h", max = "1h")));
     limited(channel = "work", subscription = "limited", timeout = "5s", retry(attempts = 2));
