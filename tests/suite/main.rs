@@ -5,6 +5,7 @@ mod asyncapi;
 mod batches;
 mod boot;
 mod cli;
+mod clusters;
 mod compiler;
 mod conformance;
 mod context;
