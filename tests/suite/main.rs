@@ -5,7 +5,6 @@ mod asyncapi;
 mod batches;
 mod boot;
 mod cli;
-mod clusters;
 mod compiler;
 mod conformance;
 mod context;
