@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use clove_runtime::conformance::Suite;
 use clove_runtime::redis::RedisPubSub;
-use clove_runtime::{State, Tls};
+use clove_runtime::{BrokerError, BrokerErrorKind, Error, State, Tls};
 use clove_tests::support::*;
 use clove_tests::{Job, assert_contains};
 
@@ -35,6 +35,30 @@ async fn a_password_or_a_restricted_user() {
                 && ["auth", "password"].iter().any(|it| error.to_lowercase().contains(it)),
             "{error}"
         );
+    }
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_failed_connect_tells_its_kind() {
+    let redis = Redis::with_config("requirepass hunter2").await;
+    let mut stopped = Redis::start().await;
+    stopped.process.kill();
+    let silent = Proxy::to(redis.port).await;
+    silent.set(Link::BlackHole);
+    let kind = |error: Error| error.find::<BrokerError>().map(BrokerError::kind);
+    for (url, timeout, expected) in [
+        (redis.url().replace("redis:", "http:"), 20_000, BrokerErrorKind::Invalid),
+        (redis.url(), 0, BrokerErrorKind::Invalid),
+        (stopped.url(), 20_000, BrokerErrorKind::NotSent),
+        (redis.url(), 20_000, BrokerErrorKind::Refused),
+        (redis.url().replace("://", "://:wrong@"), 20_000, BrokerErrorKind::Refused),
+        (format!("redis://127.0.0.1:{}", silent.port), 200, BrokerErrorKind::Unknown),
+    ] {
+        let error = streams().command_timeout(ms(timeout)).connect(&url).await.unwrap_err();
+        assert_eq!(kind(error), Some(expected), "{url}");
+        let pubsub = RedisPubSub::builder().command_timeout(ms(timeout));
+        assert_eq!(kind(pubsub.connect(&url).await.unwrap_err()), Some(expected), "{url}");
     }
 }
 

@@ -4,6 +4,7 @@ mod channels;
 mod deployments;
 mod limits;
 mod pubsub;
+mod quarantine;
 mod recovery;
 mod sentinel;
 mod status;

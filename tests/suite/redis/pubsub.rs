@@ -144,3 +144,26 @@ async fn it_subscribes_again_after_a_lost_connection() {
         app.ctx().journal.wait_for_success(n).await;
     }
 }
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_shutdown_ends_while_messages_keep_coming() {
+    let redis = Redis::start().await;
+    let bus = RedisPubSub::connect(redis.url()).await.unwrap();
+    let app = build(bus, &["jobs/email"]).drain_timeout(ms(600_000)).start().await.unwrap();
+    let publishing = async {
+        // Faster than they are handled, so the queue is never empty.
+        loop {
+            redis.call::<()>(r#"PUBLISH orders.created {"sleep_ms":50}"#).await;
+            tokio::time::sleep(ms(10)).await;
+        }
+    };
+    let stopping = async {
+        app.ctx().journal.wait_for_runs(3).await;
+        tokio::time::timeout(ms(30_000), app.shutdown()).await.unwrap();
+    };
+    tokio::select! {
+        () = publishing => {}
+        () = stopping => {}
+    }
+}

@@ -81,7 +81,7 @@ async fn neither_a_shutdown_nor_a_due_retry_waits_for_a_timer() {
         .unwrap();
     publish(&app, "work", [Job::new(1).failing(2)]).await;
     app.ctx().journal.wait_for_success(1).await;
-    tokio::time::timeout(ms(30_000), app.shutdown()).await.unwrap();
+    tokio::time::timeout(ms(2000), app.shutdown()).await.unwrap();
     let connections = async || redis.call::<String>("CLIENT LIST").await.lines().count() == 1;
     eventually("every connection to close", connections).await;
 }

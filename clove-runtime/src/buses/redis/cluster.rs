@@ -8,12 +8,12 @@ use std::sync::Arc;
 
 use parking_lot::Mutex;
 use redis::cluster_routing::Slot;
-use redis::{Arg, Cmd, ConnectionAddr, ConnectionInfo, Value, cmd};
+use redis::{Arg, Cmd, ConnectionAddr, ConnectionInfo, RedisError, Value, cmd};
 
-use super::fault::{self, Fault};
+use super::error;
 use super::node::{Dialer, Node, at_address};
-use crate::Result;
 use crate::buses::shared::Reconnecting;
+use crate::{BrokerError, Result};
 
 const MAX_REDIRECTS: usize = 5;
 
@@ -35,35 +35,29 @@ impl Router {
     }
 
     /// All of the command's keys must be on one slot.
-    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, Fault> {
+    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, BrokerError> {
         let slot = Slot::for_key(first_key(command));
         let mut address = self.owners.lock().get(&slot).cloned();
         let mut is_asking = false;
         for _ in 0..MAX_REDIRECTS {
             let (node, reply) = match self.send_to(address, is_asking, command).await {
                 Ok(answer) => answer,
-                Err(fault) => {
+                Err(error) => {
                     // Its replica may have taken over.
                     self.owners.lock().remove(&slot);
-                    return Err(fault);
+                    return Err(error);
                 }
             };
-            let refusal = match fault::check(reply) {
-                Err(Fault::Refused(refusal)) => refusal,
-                result => return result,
+            let Some((next, is_for_one_command)) = redirect_in(&reply, &node.address) else {
+                return error::check(reply);
             };
-            let redirect = refusal.redirect_node();
-            let Some(next) = redirect.and_then(|(to, _)| parse_address(to, &node.address)) else {
-                return Err(Fault::Refused(refusal));
-            };
-            // `ASK` is for this one command, while its slot moves. `MOVED` is for good.
-            is_asking = refusal.code() == Some("ASK");
+            is_asking = is_for_one_command;
             if !is_asking {
                 self.owners.lock().insert(slot, next.clone());
             }
             address = Some(next);
         }
-        Err(Fault::Unreachable("the Redis cluster's nodes disagree on which has a key".to_owned()))
+        Err(BrokerError::not_sent("the Redis cluster's nodes disagree on which has a key"))
     }
 
     /// Fails only if there is no reply.
@@ -72,10 +66,10 @@ impl Router {
         address: Option<Address>,
         is_asking: bool,
         command: &Cmd,
-    ) -> Result<(Arc<Node>, Value), Fault> {
+    ) -> Result<(Arc<Node>, Value), BrokerError> {
         let connection = Arc::clone(self.nodes.lock().entry(address.clone()).or_default());
         let node = connection.get(|| self.dial(address)).await.map_err(|cause| {
-            Fault::Unreachable(format!("cannot reach a node of the Redis cluster: {cause}"))
+            BrokerError::not_sent("cannot reach a node of the Redis cluster").with_source(cause)
         })?;
         let reply = if is_asking {
             let mut both = redis::pipe();
@@ -120,11 +114,19 @@ fn first_key(command: &Cmd) -> &[u8] {
     });
     let key = match words.next().unwrap_or_default() {
         b"EVAL" | b"EVALSHA" => words.nth(2),
-        // It ends with two streams and their two positions.
-        b"XREADGROUP" => words.nth(words.len().saturating_sub(4)),
+        // It ends with its streams, and then a `>` for each.
+        b"XREADGROUP" => words.filter(|word| *word != b">").last(),
         _ => words.next(),
     };
     key.unwrap_or_default()
+}
+
+/// Where a reply redirects to, and whether only this one command, while its slot moves.
+fn redirect_in(reply: &Value, sender: &ConnectionAddr) -> Option<(Address, bool)> {
+    let Value::ServerError(refusal) = reply else { return None };
+    let refusal = RedisError::from(refusal.clone());
+    let (address, _slot) = refusal.redirect_node()?;
+    Some((parse_address(address, sender)?, refusal.code() == Some("ASK")))
 }
 
 /// `host:port`, from a redirect. With no host, it is that of the node that sent it.
@@ -146,7 +148,8 @@ mod tests {
         for words in [
             "XADD key NOMKSTREAM * d 1",
             "EVALSHA abc 2 key other argument",
-            "XREADGROUP GROUP STREAMS me COUNT 1 BLOCK 5 STREAMS key other > >",
+            "XREADGROUP GROUP STREAMS me COUNT 1 BLOCK 5 STREAMS other key > >",
+            "XREADGROUP GROUP group me COUNT 1 STREAMS key >",
         ] {
             let mut command = Cmd::new();
             command.arg(Vec::from_iter(words.split(' ')));

@@ -30,7 +30,7 @@ impl Credentials {
 
     pub(super) async fn fetch(&self) -> Result<Login> {
         let login = self.0().await;
-        Ok(login.map_err(|error| format!("the `credentials` function failed: {error}"))?)
+        login.map_err(|error| error.context("the `credentials` function failed"))
     }
 
     /// Runs for ever. A server may close a connection whose token has expired.

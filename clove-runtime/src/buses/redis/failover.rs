@@ -10,8 +10,8 @@ use parking_lot::Mutex;
 use redis::{ConnectionAddr, Pipeline, Value};
 use tokio::time::Instant;
 
-use super::fault::Fault;
 use super::sentinel::Sentinels;
+use crate::BrokerError;
 
 const WAIT_MILLISECONDS: u64 = 100;
 /// For this long, publishes do not wait for a replica that has missed a `WAIT`.
@@ -48,7 +48,7 @@ impl FailoverGuard {
         primary: &ConnectionAddr,
         wait: &Wait,
         reply: Option<Value>,
-    ) -> Result<(), Fault> {
+    ) -> Result<(), BrokerError> {
         let copies = match reply {
             Some(Value::Int(copies)) => copies.try_into().unwrap_or(0),
             _ => 0,
@@ -61,7 +61,7 @@ impl FailoverGuard {
         }
         match sentinels.view().await {
             Some(view) if view.is_failing_over || view.primary.addr() != primary => {
-                Err(Fault::NoAnswer(format!("Sentinel is replacing Redis at {primary}")))
+                Err(BrokerError::unknown(format!("Sentinel is replacing Redis at {primary}")))
             }
             // Sentinels that are down must not stop publishing.
             _ => Ok(()),

@@ -8,20 +8,23 @@
 //! | Sentinel | `redis+sentinel://[user:password@]host:port[,host:port..]/service[/db][?sentinel_username=..&sentinel_password=..]` |
 //! | TLS | `rediss://` or `rediss+sentinel://` |
 
+mod batcher;
 mod cluster;
 mod credentials;
+mod error;
 mod failover;
-mod fault;
-mod gather;
 mod headers;
 mod link;
 mod node;
 mod pubsub;
+mod script;
 mod sentinel;
 mod server;
 mod streams;
 mod url;
 
+/// The client crate, for `connect_with`.
+pub use ::redis;
 pub use pubsub::{RedisPubSub, RedisPubSubBuilder};
 pub use server::Client;
 pub use streams::{RedisStreams, RedisStreamsBuilder};

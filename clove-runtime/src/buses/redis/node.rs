@@ -16,8 +16,8 @@ use tokio_rustls::client::TlsStream;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::credentials::Credentials;
-use super::fault::{self, Fault};
-use crate::Result;
+use super::error;
+use crate::{BrokerError, Result};
 
 /// It closes when dropped. Callers set the deadlines.
 pub(super) struct Node {
@@ -27,36 +27,36 @@ pub(super) struct Node {
 }
 
 impl Node {
-    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, Fault> {
-        fault::check(self.send_unchecked(command).await?)
+    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, BrokerError> {
+        error::check(self.send_unchecked(command).await?)
     }
 
     /// The reply may be an error.
-    pub(super) async fn send_unchecked(&self, command: &Cmd) -> Result<Value, Fault> {
+    pub(super) async fn send_unchecked(&self, command: &Cmd) -> Result<Value, BrokerError> {
         let mut connection = self.connection.clone();
         reply_to(connection.send_packed_command(command)).await
     }
 
-    pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, Fault> {
-        fault::parse(self.send(command).await?)
+    pub(super) async fn query<T: FromRedisValue>(&self, command: &Cmd) -> Result<T, BrokerError> {
+        error::parse(self.send(command).await?)
     }
 
     /// One reply for each command, which may be an error.
-    pub(super) async fn send_all(&self, pipeline: &Pipeline) -> Result<Vec<Value>, Fault> {
+    pub(super) async fn send_all(&self, pipeline: &Pipeline) -> Result<Vec<Value>, BrokerError> {
         let mut connection = self.connection.clone();
         reply_to(connection.send_packed_commands(pipeline, 0, pipeline.len())).await
     }
 }
 
 /// A request that fails without waiting found the connection closed, so it was not sent.
-async fn reply_to<T>(request: impl Future<Output = RedisResult<T>>) -> Result<T, Fault> {
+async fn reply_to<T>(request: impl Future<Output = RedisResult<T>>) -> Result<T, BrokerError> {
     let mut request = pin!(request);
     match request.as_mut().now_or_never() {
         Some(Err(error)) if error.is_connection_dropped() => {
-            Err(Fault::Unreachable(format!("the connection to Redis has closed: {error}")))
+            Err(BrokerError::not_sent("the connection to Redis has closed").with_source(error))
         }
-        Some(reply) => Ok(reply?),
-        None => Ok(request.await?),
+        Some(reply) => reply.map_err(error::command_failed),
+        None => request.await.map_err(error::command_failed),
     }
 }
 

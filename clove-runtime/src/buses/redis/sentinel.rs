@@ -15,10 +15,10 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::fault;
+use super::error;
 use super::node::{Dialer, Node, at_address};
-use crate::Result;
 use crate::buses::shared::{Reconnecting, with_timeout};
+use crate::{BrokerError, BrokerErrorKind, Result};
 
 const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_PATIENCE: Duration = Duration::from_secs(2);
@@ -46,7 +46,9 @@ impl Service {
             server_in(record, &primary).is_some_and(|it| it.addr() == primary.addr())
         };
         let name = services.into_iter().find(is_ours).and_then(|mut it| it.remove("name"));
-        let name = name.ok_or("the Sentinels disagree on the primary: try again")?;
+        let name = name.ok_or_else(|| {
+            BrokerError::not_sent("the Sentinels disagree on the primary: try again")
+        })?;
         Ok(Self { name, sentinels: vec![sentinel], primary })
     }
 }
@@ -83,7 +85,7 @@ impl Sentinels {
             patience: MAX_PATIENCE.min(timeout / 3),
             latest: watch::Sender::new(None),
         });
-        group.ask(group.all()).await?;
+        group.query(group.all()).await?;
         group.discover().await;
         let polling = tokio::spawn(Arc::clone(&group).poll(own_client));
         Ok(Self { group, _polling: AbortOnDropHandle::new(polling) })
@@ -91,16 +93,16 @@ impl Sentinels {
 
     /// Asks those that have been answering. `None` if none does.
     pub(super) async fn view(&self) -> Option<View> {
-        self.group.ask(self.group.answering()).await.ok()
+        self.group.query(self.group.answering()).await.ok()
     }
 
     pub(super) async fn primary(&self) -> Result<ConnectionInfo> {
         let view = match self.view().await {
             Some(view) => view,
-            None => self.group.ask(self.group.all()).await?,
+            None => self.group.query(self.group.all()).await?,
         };
         if view.is_failing_over {
-            return Err("a failover is under way".into());
+            return Err(BrokerError::not_sent("a failover is under way").into());
         }
         Ok(view.primary)
     }
@@ -157,7 +159,7 @@ impl Group {
     async fn poll(self: Arc<Self>, mut own_client: Option<Box<SentinelClient>>) {
         loop {
             sleep(POLL_INTERVAL).await;
-            if self.ask(self.all()).await.is_ok() {
+            if self.query(self.all()).await.is_ok() {
                 self.discover().await;
             } else if let Some(client) = &mut own_client
                 && let Ok(found) =
@@ -169,28 +171,29 @@ impl Group {
     }
 
     /// The newest view that any of them has.
-    async fn ask(&self, members: Vec<Arc<Member>>) -> Result<View> {
-        let answers = join_all(members.iter().map(|member| self.ask_one(member))).await;
+    async fn query(&self, members: Vec<Arc<Member>>) -> Result<View> {
+        let answers = join_all(members.iter().map(|member| self.query_one(member))).await;
         let views = answers.iter().flatten();
         let Some(newest) =
             views.max_by_key(|view| (view.epoch, view.is_failing_over, view.replicas))
         else {
-            let causes = answers.into_iter().filter_map(Result::err).map(|it| it.to_string());
-            return Err(
-                format!("no Sentinel answered: {}", Vec::from_iter(causes).join("; ")).into()
-            );
+            let errors: Vec<_> = answers.into_iter().filter_map(Result::err).collect();
+            let kind = errors.first().map_or(BrokerErrorKind::NotSent, error::kind_of);
+            let causes: Vec<_> = errors.iter().map(ToString::to_string).collect();
+            let text = format!("no Sentinel answered: {}", causes.join("; "));
+            return Err(BrokerError::new(kind, text).into());
         };
         self.latest.send_replace(Some(newest.clone()));
         Ok(newest.clone())
     }
 
-    async fn ask_one(&self, member: &Member) -> Result<View> {
-        let mut questions = redis::pipe();
-        for question in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
-            questions.cmd("SENTINEL").arg(question).arg(&self.service.name);
+    async fn query_one(&self, member: &Member) -> Result<View> {
+        let mut commands = redis::pipe();
+        for command in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
+            commands.cmd("SENTINEL").arg(command).arg(&self.service.name);
         }
         let (record, (host, port)): (Record, (String, u16)) =
-            fault::parse(Value::Array(self.send(member, &questions).await?))?;
+            error::parse(Value::Array(self.send(member, &commands).await?))?;
         let number = |name| record.get(name).and_then(|text| text.parse().ok()).unwrap_or(0);
         let primary = at_address(&self.service.primary, &host, port);
         // The record names the old primary until every replica follows the new one.
@@ -207,15 +210,15 @@ impl Group {
 
     /// Learns of the Sentinels that the application did not name, and forgets those that have left.
     async fn discover(&self) {
-        let mut question = redis::pipe();
-        question.cmd("SENTINEL").arg("SENTINELS").arg(&self.service.name);
-        let asked = self.answering();
-        let answers = join_all(asked.iter().map(|member| self.send(member, &question))).await;
-        let lists = answers.into_iter().flatten().flatten().flat_map(fault::parse::<Vec<Record>>);
+        let mut command = redis::pipe();
+        command.cmd("SENTINEL").arg("SENTINELS").arg(&self.service.name);
+        let answering = self.answering();
+        let answers = join_all(answering.iter().map(|member| self.send(member, &command))).await;
+        let lists = answers.into_iter().flatten().flatten().flat_map(error::parse::<Vec<Record>>);
         let named = &self.service.sentinels;
         let mut known: Vec<_> =
             lists.flatten().filter_map(|it| server_in(&it, &named[0])).collect();
-        known.extend(named.iter().chain(asked.iter().map(|member| &member.server)).cloned());
+        known.extend(named.iter().chain(answering.iter().map(|member| &member.server)).cloned());
         self.members
             .lock()
             .retain(|member| known.iter().any(|it| it.addr() == member.server.addr()));
@@ -231,17 +234,17 @@ impl Group {
         }
     }
 
-    async fn send(&self, member: &Member, questions: &Pipeline) -> Result<Vec<Value>> {
+    async fn send(&self, member: &Member, commands: &Pipeline) -> Result<Vec<Value>> {
         let exchange = async {
             let node = member.connection.get(|| self.dialer.open(&member.server)).await?;
-            Result::<_>::Ok(node.send_all(questions).await?)
+            Result::<_>::Ok(node.send_all(commands).await?)
         };
         let replies = with_timeout(self.patience, exchange).await;
         member.is_silent.store(replies.is_err(), Ordering::Relaxed);
         if replies.is_err() {
             member.connection.forget_if(|_| true);
         }
-        Ok(replies?.into_iter().map(fault::check).collect::<Result<_, _>>()?)
+        Ok(replies?.into_iter().map(error::check).collect::<Result<_, _>>()?)
     }
 }
 

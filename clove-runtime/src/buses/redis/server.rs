@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::{BoxFuture, select_ok};
+use futures_util::future::{BoxFuture, join_all, select_ok};
 use redis::aio::{ConnectionLike, PubSub};
 use redis::cluster::{ClusterClient, ClusterConfig};
 use redis::cluster_async::ClusterConnection;
@@ -14,12 +14,17 @@ use tokio_rustls::TlsConnector;
 
 use super::cluster::{self, Router};
 use super::credentials::Credentials;
-use super::fault::{self, Fault};
+use super::error::{self, ErrorCode};
 use super::node::{Dialer, Node};
 use super::sentinel::{Sentinels, Service};
-use crate::Result;
+use crate::adapter::IoThread;
+use crate::buses::shared::with_timeout;
+use crate::{BrokerError, Error, Result};
 
-const ONE_NODE_AT_A_TIME: &str = "Pub/Sub uses one node of a cluster at a time: give it a URL, or a `redis::Client` for any node";
+const ONE_NODE_AT_A_TIME: &str = "Pub/Sub uses one node of a cluster at a time: give it a URL, or a \
+                                  `redis::Client` for any node";
+const OWN_CREDENTIALS: &str = "`credentials(..)` has no effect on a `SentinelClient` or a \
+                               `ClusterClient`: use `connect(url)`";
 
 /// The application's own `redis::Client`, `SentinelClient` or `ClusterClient`. Made with `into()`.
 ///
@@ -78,14 +83,15 @@ pub(super) enum Purpose {
     PubSub,
 }
 
-/// A Redis that has been found.
-pub(super) struct Target {
-    pub(super) deployment: Deployment,
-    pub(super) dialer: Dialer,
-    place: String,
+/// A Redis that has been found: one server, a cluster, or a Sentinel service.
+pub(super) struct Server {
+    deployment: Deployment,
+    dialer: Dialer,
+    description: String,
+    io: IoThread,
 }
 
-pub(super) enum Deployment {
+enum Deployment {
     /// One server, or for Pub/Sub a cluster's nodes, of which any will do.
     AnyOf(Vec<ConnectionInfo>),
     Cluster(Vec<ConnectionInfo>),
@@ -101,20 +107,21 @@ pub(super) enum Connection {
 }
 
 impl Connection {
-    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, Fault> {
+    pub(super) async fn send(&self, command: &Cmd) -> Result<Value, BrokerError> {
         match self {
             Self::Single(node) => node.send(command).await,
             Self::Cluster(router) => Box::pin(router.send(command)).await,
             Self::ClusterClient(connection) => {
-                fault::check(connection.clone().req_packed_command(command).await?)
+                let reply = connection.clone().req_packed_command(command).await;
+                error::check(reply.map_err(error::command_failed)?)
             }
         }
     }
 
-    pub(super) fn is_spoiled_by(&self, fault: &Fault) -> bool {
+    pub(super) fn is_broken_by(&self, error: &BrokerError) -> bool {
         // A router replaces a node's failed connection itself, and keeps the others.
-        let is_repaired = matches!(self, Self::Cluster(_)) && fault.code().is_none();
-        fault.spoils_connection() && !is_repaired
+        let is_repaired = matches!(self, Self::Cluster(_)) && error.code().is_none();
+        error.needs_reconnect() && !is_repaired
     }
 
     /// `None` on a cluster.
@@ -123,45 +130,104 @@ impl Connection {
     }
 }
 
-impl Target {
+impl Deployment {
+    async fn find(
+        given: Given,
+        dialer: &Dialer,
+        purpose: Purpose,
+        timeout: Duration,
+    ) -> Result<Self> {
+        let sentinels = match given {
+            Given::Servers(servers) => return Self::probe(servers, dialer, purpose).await,
+            Given::Service(service) => Sentinels::watch(*service, None, dialer, timeout).await?,
+            _ if dialer.credentials.is_some() => return Err(invalid(OWN_CREDENTIALS)),
+            Given::SentinelClient(mut client) => {
+                let service = Service::of(&mut client).await?;
+                Sentinels::watch(service, Some(client), dialer, timeout).await?
+            }
+            Given::ClusterClient(_) if purpose == Purpose::PubSub => {
+                return Err(invalid(ONE_NODE_AT_A_TIME));
+            }
+            Given::ClusterClient(client) => return Ok(Self::ClusterClient(client)),
+        };
+        hello(&dialer.open(&sentinels.primary().await?).await?).await?;
+        Ok(Self::Sentinel(sentinels))
+    }
+
+    /// Finds out whether `servers` are a cluster's nodes, and if so learns the others.
+    async fn probe(
+        mut servers: Vec<ConnectionInfo>,
+        dialer: &Dialer,
+        purpose: Purpose,
+    ) -> Result<Self> {
+        let node = dialer.open_any(&servers).await?;
+        match hello(&node).await?.as_deref() {
+            Some("cluster") => {
+                let others = cluster::other_nodes(&node, &servers[0]).await?;
+                servers.extend(others);
+                Ok(match purpose {
+                    Purpose::Streams => Self::Cluster(servers),
+                    Purpose::PubSub => Self::AnyOf(servers),
+                })
+            }
+            Some("sentinel") => {
+                Err(invalid("this is a Sentinel: write `redis+sentinel://host:port/<service>`"))
+            }
+            Some(_) if servers.len() > 1 => {
+                Err(invalid("the URL lists several servers, but they are not a cluster: name one"))
+            }
+            _ => Ok(Self::AnyOf(servers)),
+        }
+    }
+}
+
+impl Server {
     pub(super) async fn find(
         client: Client,
         credentials: Option<Credentials>,
         purpose: Purpose,
         timeout: Duration,
     ) -> Result<Self> {
-        let place = client.describe();
+        let description = client.describe();
         let dialer = Dialer { tls: client.tls, credentials };
-        let deployment = match client.given {
-            Given::Servers(servers) => survey(servers, &dialer, purpose).await?,
-            Given::Service(service) => {
-                let sentinels = Sentinels::watch(*service, None, &dialer, timeout).await?;
-                hello(&dialer.open(&sentinels.primary().await?).await?).await?;
-                Deployment::Sentinel(sentinels)
-            }
-            _ if dialer.credentials.is_some() => {
-                return Err("`credentials(..)` has no effect on a `SentinelClient` or a \
-                            `ClusterClient`: use `connect(url)`"
-                    .into());
-            }
-            Given::SentinelClient(mut client) => {
-                let service = Service::of(&mut client).await?;
-                hello(&dialer.open(&service.primary).await?).await?;
-                Deployment::Sentinel(
-                    Sentinels::watch(service, Some(client), &dialer, timeout).await?,
-                )
-            }
-            Given::ClusterClient(_) if purpose == Purpose::PubSub => {
-                return Err(ONE_NODE_AT_A_TIME.into());
-            }
-            Given::ClusterClient(client) => Deployment::ClusterClient(client),
+        let io = IoThread::start()?;
+        // The Sentinels are watched from there, so that no handler can hide a failover.
+        let deployment =
+            io.enter(Deployment::find(client.given, &dialer, purpose, timeout)).await?;
+        Ok(Self { deployment, dialer, description, io })
+    }
+
+    /// The thread for the subscriptions' connections.
+    pub(super) fn io(&self) -> &IoThread {
+        &self.io
+    }
+
+    pub(super) fn is_cluster(&self) -> bool {
+        matches!(self.deployment, Deployment::Cluster(_) | Deployment::ClusterClient(_))
+    }
+
+    /// For a command that was not sent, because no connection could be opened.
+    pub(super) fn unreachable(&self, cause: Error) -> BrokerError {
+        BrokerError::not_sent(format!("cannot reach {}", self.description)).with_source(cause)
+    }
+
+    /// The replies of those of a cluster's nodes that answer. `None` unless a URL led to a cluster.
+    pub(super) async fn send_to_every_node(
+        &self,
+        command: &Cmd,
+        timeout: Duration,
+    ) -> Option<Vec<Value>> {
+        let Deployment::Cluster(nodes) = &self.deployment else { return None };
+        let send = |node| async move {
+            Result::<_>::Ok(self.dialer.open(node).await?.send(command).await?)
         };
-        Ok(Self { deployment, dialer, place })
+        let replies = join_all(nodes.iter().map(|node| with_timeout(timeout, send(node)))).await;
+        Some(replies.into_iter().flatten().collect())
     }
 
     /// Where it is, without credentials.
     pub(super) fn describe(&self) -> &str {
-        &self.place
+        &self.description
     }
 
     pub(super) fn sentinels(&self) -> Option<&Sentinels> {
@@ -204,53 +270,31 @@ impl Target {
                 let primary = sentinels.primary().await?;
                 Ok((self.dialer.open_pubsub(&primary).await?, Some(primary.addr().clone())))
             }
-            Deployment::ClusterClient(_) => Err(ONE_NODE_AT_A_TIME.into()),
+            Deployment::ClusterClient(_) => Err(invalid(ONE_NODE_AT_A_TIME)),
         }
     }
 
-    /// Fails once Sentinel names another primary than this one. Otherwise it never returns.
-    pub(super) async fn watch_primary(&self, address: Option<&ConnectionAddr>) -> Result<()> {
+    /// Waits until Sentinel names another primary than this one, which may be never.
+    pub(super) async fn replaced(&self, address: Option<&ConnectionAddr>) -> BrokerError {
         let Some((sentinels, address)) = self.sentinels().zip(address) else {
             return std::future::pending().await;
         };
         sentinels.replaced(address).await;
-        Err(format!("Sentinel has replaced Redis at {address}").into())
+        BrokerError::unknown(format!("Sentinel has replaced Redis at {address}"))
     }
 }
 
-/// Finds out whether `servers` are a cluster's nodes, and if so learns the others.
-async fn survey(
-    mut servers: Vec<ConnectionInfo>,
-    dialer: &Dialer,
-    purpose: Purpose,
-) -> Result<Deployment> {
-    let node = dialer.open_any(&servers).await?;
-    match hello(&node).await?.as_deref() {
-        Some("cluster") => {
-            let others = cluster::other_nodes(&node, &servers[0]).await?;
-            servers.extend(others);
-            Ok(match purpose {
-                Purpose::Streams => Deployment::Cluster(servers),
-                Purpose::PubSub => Deployment::AnyOf(servers),
-            })
-        }
-        Some("sentinel") => {
-            Err("this is a Sentinel: write `redis+sentinel://host:port/<service>`".into())
-        }
-        Some(_) if servers.len() > 1 => {
-            Err("the URL lists several servers, but they are not a cluster: name one".into())
-        }
-        _ => Ok(Deployment::AnyOf(servers)),
-    }
+fn invalid(text: &str) -> Error {
+    BrokerError::invalid(text).into()
 }
 
 /// Checks the server's version, and returns its mode if it tells.
 async fn hello(node: &Node) -> Result<Option<String>> {
     // `HELLO` is open to every user, unlike `INFO`. Its bare form arrived in 6.2.
     match node.query::<HashMap<String, Value>>(&cmd("HELLO")).await {
-        Ok(mut hello) => Ok(hello.remove("mode").and_then(|mode| fault::parse(mode).ok())),
-        Err(fault) if fault.code() == Some("ERR") => refuse_if_old(node).await.map(|()| None),
-        Err(fault) => Err(fault.into()),
+        Ok(mut hello) => Ok(hello.remove("mode").and_then(|mode| error::parse(mode).ok())),
+        Err(error) if error.code() == Some("ERR") => refuse_if_old(node).await.map(|()| None),
+        Err(error) => Err(error.into()),
     }
 }
 
@@ -261,10 +305,9 @@ async fn refuse_if_old(node: &Node) -> Result<()> {
         return Ok(());
     };
     if version.split('.').map_while(|part| part.parse::<u32>().ok()).lt([6, 2]) {
-        return Err(format!(
+        return Err(invalid(&format!(
             "the server is Redis {version}, and Clove needs Redis 6.2 or later: upgrade it"
-        )
-        .into());
+        )));
     }
     Ok(())
 }

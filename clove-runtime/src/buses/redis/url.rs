@@ -10,7 +10,7 @@ use tokio_rustls::TlsConnector;
 
 use super::sentinel::Service;
 use super::server::{Client, Given};
-use crate::{Result, Tls};
+use crate::{BrokerError, Result, Tls};
 
 /// Without `nodelay`, pipelined commands wait for each other's TCP acks. Keepalive stops a firewall
 /// from forgetting an idle publisher.
@@ -20,7 +20,11 @@ fn tcp_settings() -> TcpSettings {
         .set_keepalive(TcpKeepalive::new().with_time(Duration::from_secs(30)))
 }
 
-pub(super) fn open(url: &str, tls: Option<Tls>) -> Result<Client> {
+pub(super) fn open(url: &str, tls: Option<Tls>) -> Result<Client, BrokerError> {
+    client_for(url, tls).map_err(BrokerError::invalid)
+}
+
+fn client_for(url: &str, tls: Option<Tls>) -> Result<Client> {
     let url = Url::split(url.trim())?;
     let tls = if matches!(url.scheme, "rediss" | "valkeys") {
         Some(TlsConnector::from(Arc::new(tls.unwrap_or_default().client_config()?)))
@@ -50,10 +54,10 @@ fn service(url: &Url) -> Result<Service> {
         |name| query.split('&').find_map(|pair| pair.strip_prefix(name)).unwrap_or_default();
     let own_credentials =
         format!("{}:{}@", parameter("sentinel_username="), parameter("sentinel_password="));
-    let with_port = |host: &str| match host.rsplit(']').next().is_some_and(|end| end.contains(':'))
-    {
-        true => host.to_owned(),
-        false => format!("{host}:26379"),
+    let with_port = |host: &str| {
+        // The colons of an IPv6 address are in brackets.
+        let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
+        if has_port { host.to_owned() } else { format!("{host}:26379") }
     };
     let sentinels =
         url.hosts.split(',').map(|host| url.address(&own_credentials, &with_port(host), ""));
@@ -112,8 +116,14 @@ mod tests {
     #[test]
     fn splits_lists_of_hosts() {
         let url = Url::split("rediss+sentinel://u:p@ss@a:1,[::1]:2/main/3?x=y").unwrap();
-        let (credentials, hosts, rest) = ("u:p@ss@", "a:1,[::1]:2", "/main/3?x=y");
-        assert_eq!(url, Url { scheme: "rediss", is_sentinel: true, credentials, hosts, rest });
+        let expected = Url {
+            scheme: "rediss",
+            is_sentinel: true,
+            credentials: "u:p@ss@",
+            hosts: "a:1,[::1]:2",
+            rest: "/main/3?x=y",
+        };
+        assert_eq!(url, expected);
     }
 
     #[test]

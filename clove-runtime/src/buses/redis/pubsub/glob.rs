@@ -11,15 +11,18 @@ pub(super) fn matches(mut pattern: &[u8], mut text: &[u8]) -> bool {
     let mut after_star = None;
     loop {
         if let [b'*', rest @ ..] = pattern {
-            (pattern, after_star) = (rest, Some((rest, text)));
+            pattern = rest;
+            after_star = Some((rest, text));
             continue;
         }
         let Some((&byte, text_rest)) = text.split_first() else { return pattern.is_empty() };
         if let Some(pattern_rest) = step(pattern, byte) {
-            (pattern, text) = (pattern_rest, text_rest);
+            pattern = pattern_rest;
+            text = text_rest;
         } else if let Some((pattern_rest, [_, text_rest @ ..])) = after_star {
-            (pattern, text, after_star) =
-                (pattern_rest, text_rest, Some((pattern_rest, text_rest)));
+            pattern = pattern_rest;
+            text = text_rest;
+            after_star = Some((pattern, text));
         } else {
             return false;
         }

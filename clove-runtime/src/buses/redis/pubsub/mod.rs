@@ -10,21 +10,22 @@ use std::time::Duration;
 
 use source::PubSubSource;
 
+use super::batcher::Batcher;
 use super::credentials::Credentials;
-use super::gather::Gather;
 use super::link::{DEFAULT_TIMEOUT, Link};
 use super::server::Purpose;
 use super::{Client, url};
-use crate::adapter::{BoxSource, Outgoing, Source, Subscription};
+use crate::adapter::{BoxSource, Features, Outgoing, Source, Subscription, reveal};
 use crate::buses::shared::check_durations;
-use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries, Tls};
+use crate::{BoxBus, BrokerError, Bus, Capabilities, PublishError, Result, Retries, Tls};
 
 /// A bus on Redis Pub/Sub. It keeps nothing and never retries, and every replica gets every message.
 ///
 /// Patterns are globs: `*` is any run of characters, `?` is one, and `[a-c]` is one of a set.
+#[derive(Clone)]
 pub struct RedisPubSub {
     link: Arc<Link>,
-    gather: Gather,
+    batcher: Batcher,
     options: Options,
 }
 
@@ -49,7 +50,12 @@ impl RedisPubSub {
 
 impl Bus for RedisPubSub {
     fn capabilities(&self) -> Capabilities {
+        reveal(self);
         Capabilities { retries: Retries::None, patterns: true }
+    }
+
+    fn features(&self) -> Features {
+        Features::default().system("redis").headers(self.options.envelope)
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
@@ -58,16 +64,17 @@ impl Bus for RedisPubSub {
         command.arg([&self.options.prefix, channel].concat());
         if self.options.envelope {
             command.arg(
-                envelope::wrap(&message).map_err(|flaw| PublishError::invalid(channel, flaw))?,
+                envelope::wrap(&message).map_err(|cause| PublishError::invalid(channel, cause))?,
             );
         } else if message.headers().is_empty() {
             command.arg(&message.body()[..]);
         } else {
-            let fix = "Redis Pub/Sub would drop its headers: set `.envelope(true)` on the bus, or move them into the payload";
+            let fix = "Redis Pub/Sub would drop its headers: set `.envelope(true)` on \
+                       the bus, or move them into the payload";
             return Err(PublishError::invalid(channel, fix));
         }
-        let sent = self.gather.send(command, self.link.deadline()).await;
-        sent.map(drop).map_err(|fault| fault.into_publish_error(channel))
+        let sent = self.batcher.send(command, self.link.deadline()).await;
+        sent.map(drop).map_err(|error| PublishError::new(channel, error))
     }
 
     fn boxed(self) -> BoxBus {
@@ -75,35 +82,27 @@ impl Bus for RedisPubSub {
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
-        Ok(PubSubSource::join(Arc::clone(&self.link), self.options.clone(), subscription)
-            .await?
-            .boxed())
+        let joining =
+            PubSubSource::join(Arc::clone(&self.link), self.options.clone(), subscription);
+        Ok(self.link.server().io().enter(joining).await?.boxed())
     }
 
     fn check(&self, subscription: &Subscription) -> Result<()> {
         if !subscription.pattern || !subscription.channel.contains(['#', '>']) {
             return Ok(());
         }
-        Err(format!(
+        Err(BrokerError::invalid(format!(
             "subscription {:?} has the pattern {:?}, but Redis patterns are globs, where `#` and `>` match only \
              themselves. Write `pattern({:?})`",
             subscription.name,
             subscription.channel,
             subscription.channel.replace(['#', '>'], "*")
-        )
+        ))
         .into())
     }
 
     fn matches(&self, pattern: &str, channel: &str) -> bool {
         glob::matches(pattern.as_bytes(), channel.as_bytes())
-    }
-
-    fn system(&self) -> &'static str {
-        "redis"
-    }
-
-    fn has_headers(&self) -> bool {
-        self.options.envelope
     }
 
     async fn close(&self) {
@@ -114,7 +113,7 @@ impl Bus for RedisPubSub {
 impl fmt::Debug for RedisPubSub {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisPubSub")
-            .field("server", &self.link.target.describe())
+            .field("server", &self.link.server().describe())
             .finish_non_exhaustive()
     }
 }
@@ -187,10 +186,14 @@ impl RedisPubSubBuilder {
     /// Connects through the application's own `redis::Client` or `SentinelClient`.
     pub async fn connect_with(self, client: impl Into<Client>) -> Result<RedisPubSub> {
         check_durations(&[("command_timeout", self.timeout)])?;
-        Tls::refuse_for_own_client(self.tls.as_ref())?;
+        Tls::refuse_for_own_client(self.tls.as_ref()).map_err(BrokerError::invalid)?;
         let link =
             Link::open(client.into(), self.credentials, Purpose::PubSub, self.timeout).await?;
         let link = Arc::new(link);
-        Ok(RedisPubSub { gather: Gather::new(Arc::clone(&link)), link, options: self.options })
+        Ok(RedisPubSub {
+            batcher: Batcher::for_pubsub(Arc::clone(&link)),
+            link,
+            options: self.options,
+        })
     }
 }

@@ -12,11 +12,11 @@ use redis::aio::{PubSub, PubSubSink, PubSubStream};
 use tokio::time::{sleep, timeout};
 
 use super::{Options, envelope, glob};
-use crate::adapter::{Delivery, Inbox, Source, Subscription};
-use crate::buses::redis::fault::Fault;
-use crate::buses::redis::link::{Link, no_connection_for};
+use crate::adapter::{Delivery, Demand, Inbox, Source, Subscription, Terms};
+use crate::buses::redis::error;
+use crate::buses::redis::link::{Link, advise_on_maxclients};
 use crate::buses::shared::with_timeout;
-use crate::{Headers, Message, Result};
+use crate::{BrokerError, Headers, Message, Result};
 
 const MAX_BYTES: usize = 64 * 1024 * 1024;
 const PING_INTERVAL: Duration = Duration::from_secs(1);
@@ -49,19 +49,15 @@ impl PubSubSource {
             first: None.into(),
             dropped: 0.into(),
         };
-        let subscribed = source.connect().await.map_err(|error| {
-            let is_refusal = error.find::<Fault>().is_some_and(|fault| fault.code().is_some());
-            if is_refusal { error } else { no_connection_for(subscription, &error) }
-        })?;
+        let subscribed = source.connect().await.map_err(advise_on_maxclients)?;
         *source.first.lock() = Some(subscribed);
         Ok(source)
     }
 
     async fn connect(&self) -> Result<Subscribed> {
-        let Link { target, timeout, .. } = &*self.link;
-        let connected = with_timeout(*timeout, target.connect_pubsub()).await;
-        let (mut connection, primary) =
-            connected.map_err(|cause| format!("cannot reach {}: {cause}", target.describe()))?;
+        let server = self.link.server();
+        let connected = with_timeout(self.link.timeout(), server.connect_pubsub()).await;
+        let (mut connection, primary) = connected.map_err(|cause| server.unreachable(cause))?;
         let prefix = &self.options.prefix;
         let Subscription { channel, pattern, .. } = self.subscription;
         let subscribing = async {
@@ -70,9 +66,9 @@ impl PubSubSource {
             } else {
                 connection.subscribe(prefix.clone() + channel).await
             };
-            subscribed.map_err(Fault::from)
+            subscribed.map_err(error::command_failed)
         };
-        with_timeout(*timeout, subscribing).await?;
+        with_timeout(self.link.timeout(), subscribing).await?;
         Ok(Subscribed { connection, primary })
     }
 
@@ -80,21 +76,27 @@ impl PubSubSource {
         let mut batches = messages.ready_chunks(256);
         while let Some(batch) = batches.next().await {
             let (mut count, mut bytes) = inbox.waiting();
-            let fitting = batch.iter().take_while(|message| {
-                let fits = count < self.options.capacity && bytes < MAX_BYTES;
-                (count, bytes) = (count + 1, bytes + message.get_payload_bytes().len());
-                fits
-            });
             let now = SystemTime::now();
-            let deliveries: Vec<_> = fitting
-                .map(|it| Delivery { message: self.message(it, now), receipt: () })
-                .collect();
+            let mut deliveries = Vec::with_capacity(batch.len());
+            for received in &batch {
+                if count >= self.options.capacity || bytes >= MAX_BYTES {
+                    break;
+                }
+                count += 1;
+                bytes += received.get_payload_bytes().len();
+                deliveries.push(Delivery { message: self.message(received, now), receipt: () });
+            }
+            // What is published once a shutdown has begun must not keep it from ending.
+            if inbox.demand() == Demand::Stopping {
+                continue;
+            }
             let dropped = batch.len() - deliveries.len();
             self.dropped.fetch_add(dropped as u64, Ordering::Relaxed);
             inbox.count_dropped(dropped);
             inbox.push(deliveries);
         }
-        Err("Redis closed the connection, and messages are lost until it is back".into())
+        let text = "Redis closed the connection, and messages are lost until it is back";
+        Err(BrokerError::unknown(text).into())
     }
 
     fn message(&self, received: &redis::Msg, now: SystemTime) -> Message {
@@ -114,35 +116,33 @@ impl PubSubSource {
 
     /// Notices a dead connection, and reports drops.
     async fn watch(&self, mut connection: PubSubSink, inbox: &Inbox<()>) -> Result<()> {
-        let (mut reported, mut _shown) = (self.dropped.load(Ordering::Relaxed), None);
+        let limit = self.link.timeout();
+        let mut last_total = self.dropped.load(Ordering::Relaxed);
+        let mut _reported = None;
         loop {
-            sleep(PING_INTERVAL.min(self.link.timeout)).await;
+            sleep(PING_INTERVAL.min(limit)).await;
             let total = self.dropped.load(Ordering::Relaxed);
-            let new = total - std::mem::replace(&mut reported, total);
-            let problem = || {
-                format!(
-                    "dropped {new} message(s), {total} in all: the handler is too slow for its queue"
-                )
-            };
+            let new = total - last_total;
+            last_total = total;
             if new > 0 {
-                _shown = Some(inbox.report(&problem()));
+                _reported = Some(inbox.report(&format!(
+                    "dropped {new} message(s), {total} in all: the handler is too slow for its queue"
+                )));
             } else if inbox.waiting().0 == 0 {
-                _shown = None;
+                _reported = None;
             }
-            let silent = |_| {
-                format!(
-                    "{} did not answer a ping within {:?}",
-                    self.link.target.describe(),
-                    self.link.timeout
-                )
-            };
-            timeout(self.link.timeout, connection.ping::<()>()).await.map_err(silent)??;
+            let pong = timeout(limit, connection.ping::<()>()).await;
+            pong.map_err(|_| self.link.unanswered())?.map_err(error::command_failed)?;
         }
     }
 }
 
 impl Source for PubSubSource {
     type Receipt = ();
+
+    fn terms(&self) -> Terms {
+        Terms::default().runtime(self.link.server().io().handle().clone())
+    }
 
     async fn read(&self, inbox: &Inbox<()>) -> Result<()> {
         let first = self.first.lock().take();
@@ -155,7 +155,7 @@ impl Source for PubSubSource {
         tokio::select! {
             failure = self.receive(messages, inbox) => failure,
             failure = self.watch(sink, inbox) => failure,
-            failure = self.link.target.watch_primary(primary.as_ref()) => failure,
+            failure = self.link.server().replaced(primary.as_ref()) => Err(failure.into()),
         }
     }
 
@@ -177,9 +177,12 @@ impl Source for PubSubSource {
     }
 
     async fn close(&self) -> Result<()> {
-        let (total, subscription) = (self.dropped.load(Ordering::Relaxed), self.subscription.name);
+        let total = self.dropped.load(Ordering::Relaxed);
         if total > 0 {
-            tracing::warn!(subscription, "dropped {total} message(s) in all");
+            tracing::warn!(
+                subscription = self.subscription.name,
+                "dropped {total} message(s) in all"
+            );
         }
         Ok(())
     }

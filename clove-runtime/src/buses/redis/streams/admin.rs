@@ -1,145 +1,189 @@
 //! The dead-letter stream, and the counts.
 
+use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::future::try_join_all;
 use redis::{Value, cmd};
 
-use super::Shared;
 use super::entry::{self, Fields, Layout, write_fields};
 use super::id::EntryId;
 use super::keys::{self, Keys};
-use crate::adapter::{Counts, Decide, Fate, Subscription, next_page_size};
-use crate::buses::redis::fault::Fault;
-use crate::buses::redis::link::{Script, script};
-use crate::{DeadLetter, Result};
+use super::{Shared, tally};
+use crate::adapter::{Admin, BoxFuture, Counts, Cursor, Subscription};
+use crate::buses::redis::error::ErrorCode;
+use crate::buses::redis::link::Link;
+use crate::buses::redis::script::{Script, script};
+use crate::{BrokerError, DeadLetter, Result};
 
 static COUNT: Script = script!("scripts/count.lua");
 static PURGE: Script = script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/purge.lua");
 static REDRIVE: Script =
     script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/redrive.lua");
 
-impl Shared {
-    pub(super) async fn count(&self, subscription: &Subscription) -> Result<Counts> {
-        let mut counts = self.count_messages(subscription).await?;
-        counts.dead = self.count_dead(subscription).await?;
-        Ok(counts)
+pub(super) struct StreamAdmin(Arc<Shared>);
+
+impl StreamAdmin {
+    pub(super) fn new(bus: Arc<Shared>) -> Self {
+        Self(bus)
     }
 
     /// All but the dead letters. It writes nothing.
-    pub(super) async fn count_messages(&self, subscription: &Subscription) -> Result<Counts> {
-        let Keys { stream, retry, delayed, .. } =
-            Keys::new(&self.options.prefix, subscription.channel, subscription.name);
-        let keys = [stream, retry, delayed];
-        let found = self.link.run(&COUNT, 3, |it| it.arg(&keys).arg(subscription.name)).await?;
-        let Some((backlog, pending, delayed)) = found else { return Ok(Counts::absent()) };
-        Ok(Counts { backlog, pending, delayed, ..Counts::default() })
+    async fn count_messages(&self, subscription: &Subscription) -> Result<Counts> {
+        let keys = Keys::new(&self.0.options.prefix, subscription.channel, subscription.name);
+        let counting = self.0.link.run(&COUNT, 4, |command| {
+            command.arg(&keys.streams()).arg(&keys.delayed).arg(subscription.name);
+        });
+        let Some(found) = counting.await? else { return Ok(Counts::absent()) };
+        let mut counts = Counts::default();
+        (counts.backlog, counts.pending, counts.delayed) = found;
+        Ok(counts)
+    }
+}
+
+impl Admin for StreamAdmin {
+    fn counts<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<Counts>> {
+        Box::pin(async {
+            let mut counts = self.count_messages(subscription).await?;
+            if let Some(dead) = self.0.options.dead_stream() {
+                counts.dead = tally::count(&self.0.link, &dead, subscription).await?;
+            }
+            Ok(counts)
+        })
     }
 
-    pub(super) async fn visit(
-        &self,
-        subscriptions: &[Subscription],
-        decide: Decide<'_>,
-    ) -> Result<bool> {
-        let Some(dead) = self.options.dead_stream() else { return Ok(false) };
-        let dead = &*dead;
-        let tally = &keys::tally(dead);
-        let newest = cmd("XREVRANGE").arg(dead).arg("+").arg("-").arg("COUNT").arg(1).clone();
-        let Some((last, _)) = self.link.query::<Vec<(EntryId, Value)>>(&newest).await?.pop() else {
-            return Ok(true);
-        };
-        let owner = |it: &Subscription| {
-            let layout = Layout { subscription: *it, body_field: self.options.body_field.clone() };
-            (layout, Keys::new(&self.options.prefix, it.channel, it.name))
-        };
-        let owners: Vec<_> = subscriptions.iter().map(owner).collect();
-
-        let (mut after, mut page_size, mut stopped) =
-            (EntryId::default(), next_page_size(0, 0), false);
-        while after < last && !stopped {
-            let range = cmd("XRANGE")
-                .arg(dead)
-                .arg(format!("({after}"))
-                .arg(last)
-                .arg("COUNT")
-                .arg(page_size)
-                .clone();
-            let page: Vec<(EntryId, Vec<Value>)> = self.link.query(&range).await?;
-            after = page.last().map_or(last, |(id, _)| *id);
-            let (mut redrives, mut purges, mut largest) = (Vec::new(), Vec::new(), 1);
-            for (id, values) in page {
-                let mut fields = entry::pairs(values);
-                largest =
-                    largest.max(fields.iter().map(|(name, value)| name.len() + value.len()).sum());
-                let Some([reason, failures, channel, name]) = take_verdict(&mut fields) else {
-                    continue;
-                };
-                let is_owner = |(it, _): &&(Layout, Keys)| {
-                    it.subscription.channel == channel && it.subscription.name == name
-                };
-                let Some((layout, keys)) = owners.iter().find(is_owner) else { continue };
-                let message = layout.message(&fields, &id.to_string(), true);
-                let dead_at = id.time().unwrap_or(SystemTime::UNIX_EPOCH);
-                let letter = DeadLetter::new(
-                    id.to_string(),
-                    &message,
-                    &reason,
-                    failures.parse().unwrap_or(0),
-                    dead_at,
-                );
-                match decide(&layout.subscription, letter) {
-                    Fate::Keep => {}
-                    Fate::Redrive => redrives.push(self.redrive(
-                        [dead, tally],
-                        id,
-                        keys,
-                        layout.redrive_fields(fields, id, &message),
-                    )),
-                    Fate::Purge => purges.push(id),
-                    Fate::Stop => {
-                        stopped = true;
-                        break;
-                    }
-                }
-            }
-            try_join_all(redrives).await?;
-            if !purges.is_empty() {
-                self.purge([dead, tally], &purges).await?;
-            }
-            page_size = next_page_size(page_size, largest);
-        }
-        Ok(true)
-    }
-
-    /// `letters` is the dead-letter stream and its tally.
-    async fn redrive(
-        &self,
-        letters: [&str; 2],
-        id: EntryId,
-        keys: &Keys,
-        fields: Fields,
-    ) -> Result<(), Fault> {
-        if !self.link.is_sharded() {
-            let moved = self.link.run(&REDRIVE, 3, |command| {
-                write_fields(command.arg(&letters).arg(&keys.retry).arg(id), &fields)
+    fn dead_letters<'a>(
+        &'a self,
+        subscriptions: &'a [Subscription],
+    ) -> BoxFuture<'a, Result<Vec<Box<dyn Cursor + 'a>>>> {
+        Box::pin(async move {
+            let Shared { link, options, .. } = &*self.0;
+            let Some(dead) = options.dead_stream() else { return Ok(Vec::new()) };
+            let mut command = cmd("XREVRANGE");
+            command.arg(&*dead).arg("+").arg("-").arg("COUNT").arg(1);
+            let newest: Vec<(EntryId, Value)> = link.query(&command).await?;
+            let owners = subscriptions.iter().map(|subscription| Owner {
+                layout: Layout::new(subscription, &options.body_field),
+                keys: Keys::new(&options.prefix, subscription.channel, subscription.name),
             });
-            match moved.await {
-                Err(fault) if fault.is_cross_slot() => {}
+            let cursor = Letters {
+                link,
+                tally: keys::tally(&dead),
+                dead: dead.into_owned(),
+                owners: owners.collect(),
+                after: EntryId::default(),
+                last: newest.first().map(|(id, _)| *id).unwrap_or_default(),
+                page: Vec::new(),
+            };
+            Ok(vec![Box::new(cursor) as Box<dyn Cursor>])
+        })
+    }
+
+    fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {
+        // Counting reads each of the subscription's keys.
+        Box::pin(async { self.count_messages(subscription).await.map(drop) })
+    }
+}
+
+/// A pass over the dead-letter stream, which every subscription shares.
+struct Letters<'a> {
+    link: &'a Link,
+    dead: String,
+    tally: String,
+    owners: Vec<Owner>,
+    after: EntryId,
+    /// The newest letter when the pass began. One that is redriven and dies again is not seen twice.
+    last: EntryId,
+    page: Vec<Stored>,
+}
+
+/// A subscription whose letters are wanted.
+struct Owner {
+    layout: Layout,
+    keys: Keys,
+}
+
+struct Stored {
+    id: EntryId,
+    /// A position in `owners`.
+    owner: usize,
+    /// Without the verdict.
+    fields: Fields,
+}
+
+impl Letters<'_> {
+    /// Adds the entry to the page, if it is a letter of one of the owners.
+    fn read(&mut self, id: EntryId, mut fields: Fields) -> Option<(Subscription, DeadLetter)> {
+        let [reason, failures, channel, name] = entry::take_verdict(&mut fields)?;
+        let owner = self.owners.iter().position(|Owner { layout, .. }| {
+            layout.subscription.channel == channel && layout.subscription.name == name
+        })?;
+        let layout = &self.owners[owner].layout;
+        let message = layout.message(&fields, &id.to_string(), true);
+        let failures = failures.parse().unwrap_or(0);
+        let dead_at = id.time().unwrap_or(SystemTime::UNIX_EPOCH);
+        let letter = DeadLetter::new(id.to_string(), &message, &reason, failures, dead_at);
+        self.page.push(Stored { id, owner, fields });
+        Some((layout.subscription, letter))
+    }
+
+    async fn redrive_one(&self, letter: &Stored) -> Result<(), BrokerError> {
+        let Owner { layout, keys } = &self.owners[letter.owner];
+        let fields = layout.redrive_fields(&letter.fields, letter.id);
+        if !self.link.is_sharded() {
+            let moving = self.link.run(&REDRIVE, 3, |command| {
+                command.arg(&self.dead).arg(&self.tally).arg(&keys.retry).arg(letter.id);
+                write_fields(command, &fields);
+            });
+            match moving.await {
+                Err(error) if error.is_cross_slot() => {}
                 moved => return moved,
             }
         }
         self.link.query::<()>(write_fields(cmd("XADD").arg(&keys.retry).arg("*"), &fields)).await?;
-        self.purge(letters, &[id]).await
+        self.remove(&[letter.id]).await
     }
 
-    async fn purge(&self, letters: [&str; 2], ids: &[EntryId]) -> Result<(), Fault> {
-        self.link.run(&PURGE, 2, |command| command.arg(&letters).arg(ids)).await
+    async fn remove(&self, ids: &[EntryId]) -> Result<(), BrokerError> {
+        let removing = self.link.run(&PURGE, 2, |command| {
+            command.arg(&self.dead).arg(&self.tally).arg(ids);
+        });
+        removing.await
     }
 }
 
-/// Removes the last four fields, if they are a dead letter's. The original may have had the same names.
-fn take_verdict(fields: &mut Fields) -> Option<[String; 4]> {
-    let verdict: [_; 4] = fields.split_off(fields.len().checked_sub(4)?).try_into().ok()?;
-    let is_verdict = verdict.iter().map(|(name, _)| name).eq(&entry::VERDICT);
-    is_verdict.then(|| verdict.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()))
+impl Cursor for Letters<'_> {
+    fn next_page(
+        &mut self,
+        limit: usize,
+    ) -> BoxFuture<'_, Result<Vec<(Subscription, DeadLetter)>>> {
+        Box::pin(async move {
+            self.page.clear();
+            let mut letters = Vec::new();
+            // A whole range may be other subscriptions' letters, and an empty page means the end.
+            while letters.is_empty() && self.after < self.last {
+                let mut command = cmd("XRANGE");
+                command.arg(&self.dead).arg(format!("({}", self.after)).arg(self.last);
+                let entries: Vec<(EntryId, Vec<Value>)> =
+                    self.link.query(command.arg("COUNT").arg(limit)).await?;
+                self.after = entries.last().map_or(self.last, |(id, _)| *id);
+                for (id, values) in entries {
+                    letters.extend(self.read(id, entry::pairs(values)));
+                }
+            }
+            Ok(letters)
+        })
+    }
+
+    fn redrive<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async {
+            try_join_all(positions.iter().map(|&at| self.redrive_one(&self.page[at]))).await?;
+            Ok(())
+        })
+    }
+
+    fn purge<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>> {
+        let ids: Vec<_> = positions.iter().map(|&at| self.page[at].id).collect();
+        Box::pin(async move { Ok(self.remove(&ids).await?) })
+    }
 }

@@ -11,7 +11,7 @@ use crate::buses::redis::credentials::Credentials;
 use crate::buses::redis::link::{DEFAULT_TIMEOUT, Link};
 use crate::buses::redis::server::Purpose;
 use crate::buses::redis::{Client, url};
-use crate::{Result, Retries, Tls};
+use crate::{BrokerError, Result, Retries, Tls};
 
 pub(super) struct Options {
     pub(super) prefix: String,
@@ -33,7 +33,7 @@ impl Options {
         self.dead_letter.as_ref().map(|name| keys::stream(&self.prefix, name))
     }
 
-    /// How often to look for pending entries to take. Handed-back ones should not wait for a sweep.
+    /// How often to look for pending entries to take. Released ones should not wait for a sweep.
     pub(super) fn scan_interval(&self) -> Duration {
         self.sweep_interval.min(Duration::from_secs(1))
     }
@@ -114,7 +114,7 @@ impl RedisStreamsBuilder {
         self
     }
 
-    /// How often a message is handed over without a verdict, as when it kills its process, before it
+    /// How often a message is delivered without a verdict, as when it kills its process, before it
     /// is dead-lettered. The default is 10. A last delivery runs alone, so with 1 every delivery does.
     pub fn max_deliveries(mut self, deliveries: u32) -> Self {
         self.options.max_deliveries = deliveries;
@@ -197,7 +197,7 @@ impl RedisStreamsBuilder {
     /// Connects through the application's own client.
     pub async fn connect_with(mut self, client: impl Into<Client>) -> Result<RedisStreams> {
         self.check()?;
-        Tls::refuse_for_own_client(self.tls.as_ref())?;
+        Tls::refuse_for_own_client(self.tls.as_ref()).map_err(BrokerError::invalid)?;
         if self.options.consumer.is_empty() {
             self.options.consumer = default_consumer();
         }
@@ -218,12 +218,12 @@ impl RedisStreamsBuilder {
             ("command_timeout", self.timeout),
         ])?;
         if self.options.max_deliveries == 0 {
-            return Err("`max_deliveries` must be at least 1".into());
+            return Err(BrokerError::invalid("`max_deliveries` must be at least 1").into());
         }
         if FIELDS.contains(&body_field.as_str()) {
-            return Err(format!(
+            return Err(BrokerError::invalid(format!(
                 "`body_field` cannot be {body_field:?}, which Clove uses: choose none of {FIELDS:?}"
-            )
+            ))
             .into());
         }
         Ok(())

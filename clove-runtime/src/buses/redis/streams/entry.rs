@@ -25,7 +25,7 @@ const FOREIGN_HEADERS: &str = "clove-h";
 pub(super) const FIELDS: [&str; 7] = [HEADERS, KEY, ID, SOURCE, ORIGIN, OVERFLOW, FOREIGN_HEADERS];
 
 /// The fields that end a dead letter.
-pub(super) const VERDICT: [&str; 4] = ["reason", "failures", "channel", "subscription"];
+const VERDICT: [&str; 4] = ["reason", "failures", "channel", "subscription"];
 
 /// Lua can pass on fewer than 8,000 values.
 const MAX_FOREIGN_FIELDS: usize = 1000;
@@ -69,10 +69,14 @@ pub(super) fn add_command(stream: &str, body_field: &str, message: &Outgoing) ->
 /// Reads and writes one subscription's entries.
 pub(super) struct Layout {
     pub(super) subscription: Subscription,
-    pub(super) body_field: String,
+    body_field: String,
 }
 
 impl Layout {
+    pub(super) fn new(subscription: &Subscription, body_field: &str) -> Self {
+        Self { subscription: *subscription, body_field: body_field.to_owned() }
+    }
+
     /// `entry` is `[id, [name, value, ..]]`. `None` if it has another shape.
     pub(super) fn read(
         &self,
@@ -96,14 +100,14 @@ impl Layout {
             }
             _ => {
                 let fields = receipt.fields.insert(Arc::new(pairs(values)));
-                let message = self.message(fields, id_text, lane == Lane::Retry);
+                let message = self.message(fields, id_text, lane.has_copies());
                 let extra =
                     fields.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
                         - message.body().len();
                 message.with_extra_size(extra)
             }
         };
-        Some(Delivery { message, receipt })
+        Some(Delivery { message: message.with_delivery_count(deliveries), receipt })
     }
 
     /// Only in a copy do `s` and the origin mean what Clove means by them.
@@ -124,30 +128,38 @@ impl Layout {
         }
     }
 
-    /// Why no handler can take the entry, if it has no body.
-    pub(super) fn flaw(&self, receipt: &Receipt) -> Option<String> {
-        let fields =
-            receipt.fields.as_ref().filter(|fields| find(fields, &self.body_field).is_none())?;
-        let names: Vec<_> = fields
+    pub(super) fn has_body(&self, receipt: &Receipt) -> bool {
+        receipt.fields.as_ref().is_none_or(|fields| find(fields, &self.body_field).is_some())
+    }
+
+    pub(super) fn explain_missing_body(&self, receipt: &Receipt) -> String {
+        let names: Vec<_> = receipt
+            .fields
             .iter()
+            .flat_map(|fields| fields.iter())
             .take(20)
             .map(|(name, _)| format!("{:.40}", String::from_utf8_lossy(name)))
             .collect();
-        Some(format!(
+        format!(
             "Payload failed to decode: the message body is empty: the entry has no field {:?}, only {names:?}. \
              Set `body_field` on the bus to the one that holds the payload",
             self.body_field
-        ))
+        )
     }
 
-    pub(super) fn retry_fields(&self, delivery: &Delivery<Receipt>, stamped: &Headers) -> Fields {
-        let mut fields = self.copy(delivery);
+    /// For a retry, or a message in the quarantine.
+    pub(super) fn copy_fields(
+        &self,
+        delivery: &Delivery<Receipt>,
+        new_headers: &Headers,
+    ) -> Fields {
+        let mut fields = self.own_fields(delivery);
         if let Some(foreign) =
             find(&fields, HEADERS).filter(|json| headers::parse(json).is_none()).cloned()
         {
             set(&mut fields, FOREIGN_HEADERS, foreign);
         }
-        set(&mut fields, HEADERS, headers::encode(stamped));
+        set(&mut fields, HEADERS, headers::encode(new_headers));
         let origin = origin_of(&fields, &delivery.receipt);
         set(&mut fields, SOURCE, delivery.receipt.id.to_string());
         set(&mut fields, ORIGIN, origin);
@@ -160,7 +172,7 @@ impl Layout {
         reason: &str,
         failures: u32,
     ) -> Fields {
-        let mut fields = self.copy(delivery);
+        let mut fields = self.own_fields(delivery);
         let origin = origin_of(&fields, &delivery.receipt);
         set(&mut fields, ORIGIN, origin);
         let Subscription { channel, name, .. } = self.subscription;
@@ -175,21 +187,22 @@ impl Layout {
     }
 
     /// A dead letter's own fields, as a first delivery on the retry stream.
-    pub(super) fn redrive_fields(
-        &self,
-        mut fields: Fields,
-        letter: EntryId,
-        message: &Message,
-    ) -> Fields {
-        if message.failures() > 0 {
-            set(&mut fields, HEADERS, headers::encode(message.headers()));
+    pub(super) fn redrive_fields(&self, fields: &Fields, letter: EntryId) -> Fields {
+        let mut fields = fields.clone();
+        // A message hides the reserved headers, which have the counts of failures and deliveries.
+        if let Some(stored) = find(&fields, HEADERS).and_then(|json| headers::parse(json)) {
+            let count = stored.len();
+            let message = Message::new(&self.subscription, "").with_headers(stored);
+            if message.headers().len() < count {
+                set(&mut fields, HEADERS, headers::encode(message.headers()));
+            }
         }
         let origin = origin_of(&fields, &Receipt::new(Lane::Retry, letter, 0));
         set(&mut fields, ORIGIN, origin);
         self.fold(&fields)
     }
 
-    fn copy(&self, delivery: &Delivery<Receipt>) -> Fields {
+    fn own_fields(&self, delivery: &Delivery<Receipt>) -> Fields {
         match &delivery.receipt.fields {
             Some(fields) => self.fold(fields),
             None => vec![(self.body_field.clone().into(), delivery.message.body().clone())],
@@ -213,13 +226,22 @@ impl Layout {
 }
 
 pub(super) fn write_fields<'a>(command: &'a mut Cmd, fields: &Fields) -> &'a mut Cmd {
-    fields.iter().fold(command, |command, (name, value)| command.arg(&name[..]).arg(&value[..]))
+    for (name, value) in fields {
+        command.arg(&name[..]).arg(&value[..]);
+    }
+    command
+}
+
+/// Removes the last four fields, if they are a dead letter's. The original may have had the same names.
+pub(super) fn take_verdict(fields: &mut Fields) -> Option<[String; 4]> {
+    let verdict: [_; 4] = fields.split_off(fields.len().checked_sub(4)?).try_into().ok()?;
+    let is_verdict = verdict.iter().map(|(name, _)| name).eq(&VERDICT);
+    is_verdict.then(|| verdict.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()))
 }
 
 fn origin_of(fields: &Fields, receipt: &Receipt) -> Bytes {
-    let carried = find(fields, ORIGIN)
-        .or_else(|| find(fields, SOURCE))
-        .filter(|_| receipt.lane == Lane::Retry);
+    let carried =
+        find(fields, ORIGIN).or_else(|| find(fields, SOURCE)).filter(|_| receipt.lane.has_copies());
     carried.cloned().unwrap_or_else(|| receipt.id.to_string().into())
 }
 
@@ -272,7 +294,7 @@ mod tests {
             for attempt in [2, 3] {
                 let mut headers = latest.message.headers().clone();
                 headers.insert(ATTEMPT_HEADER.into(), attempt.to_string());
-                let copy = layout.retry_fields(&latest, &headers);
+                let copy = layout.copy_fields(&latest, &headers);
                 assert!(copy.len() < 3000);
                 latest =
                     layout.read(Lane::Retry, stored(&format!("{attempt}000-0"), &copy), 1).unwrap();

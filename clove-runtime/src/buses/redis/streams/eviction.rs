@@ -1,37 +1,29 @@
 //! Refuses a server that makes room by deleting Clove's keys.
 
-use futures_util::future::join_all;
 use redis::{InfoDict, Value, cmd};
 
-use crate::Result;
 use crate::buses::redis::link::Link;
-use crate::buses::redis::server::Deployment;
-use crate::buses::shared::with_timeout;
+use crate::{BrokerError, Result};
 
 /// A server that does not answer `INFO` is accepted.
-pub(super) async fn refuse(link: &Link) -> Result<()> {
+pub(super) async fn refuse(link: &Link) -> Result<(), BrokerError> {
     let Some(policy) = memory_reports(link).await.into_iter().find_map(evicting_policy) else {
         return Ok(());
     };
-    Err(format!(
+    Err(BrokerError::invalid(format!(
         "{} has `maxmemory-policy {policy}`, so when it is full it deletes messages and dead letters. \
          Set that to `noeviction` or a `volatile-*` policy, or accept the loss with \
          `allow_eviction()` on the bus",
-        link.target.describe()
-    )
-    .into())
+        link.server().describe()
+    )))
 }
 
 /// One from each server that answers.
 async fn memory_reports(link: &Link) -> Vec<Value> {
     let mut command = cmd("INFO");
     let command = &*command.arg("memory");
-    if let Deployment::Cluster(servers) = &link.target.deployment {
-        let ask = |server| async move {
-            Result::<_>::Ok(link.target.dialer.open(server).await?.send(command).await?)
-        };
-        let reports = join_all(servers.iter().map(|it| with_timeout(link.timeout, ask(it)))).await;
-        return reports.into_iter().flatten().collect();
+    if let Some(reports) = link.server().send_to_every_node(command, link.timeout()).await {
+        return reports;
     }
     match link.query(command).await {
         // The `redis` crate's cluster client asks every primary.

@@ -1,72 +1,132 @@
-//! Creates the consumer groups, and creates them again at the right place if Redis loses them.
+//! A subscription's consumer group, which is created again at the right place if Redis loses it.
 
-use super::entry::Receipt;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+
+use super::Shared;
+use super::builder::Options;
+use super::entry::{Layout, Receipt};
 use super::id::EntryId;
-use super::keys::Lane;
-use super::source::StreamSource;
-use crate::buses::redis::fault::Fault;
-use crate::buses::redis::link::{Script, script};
+use super::keys::{Keys, Lane};
+use crate::BrokerError;
+use crate::adapter::Subscription;
+use crate::buses::redis::link::Link;
+use crate::buses::redis::script::{Script, script};
+use crate::buses::redis::server::Connection;
 
 static JOIN: Script = script!("scripts/mark.lua", "scripts/join.lua");
 static SCAN: Script = script!("scripts/scan.lua");
+static TIDY: Script = script!("scripts/precedes.lua", "scripts/tidy.lua");
 
-/// The reply of `scan.lua`.
-type Scan = (u8, EntryId, bool, Option<EntryId>, usize);
+/// The group of one name on each of a subscription's streams, as one of its consumers sees it.
+pub(super) struct Group {
+    bus: Arc<Shared>,
+    keys: Keys,
+    layout: Layout,
+    position: Mutex<Position>,
+}
 
-/// What this process knows of the group's progress.
+/// What this process knows of the group's progress on the channel.
 #[derive(Default)]
-pub(super) struct Position {
-    /// The newest entry that a read has returned, for each lane.
-    pub(super) last_read: [EntryId; 2],
-    /// The channel's last delivered id, at the latest scan.
+struct Position {
+    /// The newest entry that a read here has returned.
+    last_read: EntryId,
+    /// The last delivered id, at the latest scan.
     delivered: EntryId,
-    /// Everything on the channel up to here is finished, or held by this process. `None` while that
-    /// is true of all that was delivered.
+    /// Everything up to here is finished, or held by this process. `None` while that is true of all
+    /// that was delivered.
     finished: Option<EntryId>,
-    /// The size of the channel's newest entry, if it was unread at the latest scan.
-    pub(super) newest_unread_bytes: usize,
+    /// The size of the newest entry, if it was unread at the latest scan.
+    newest_unread_bytes: usize,
 }
 
-impl Position {
-    pub(super) fn handed_back(&mut self, receipts: &[Receipt]) {
-        self.finished = before_oldest(receipts).into_iter().chain(self.finished).min();
+/// The entries that no replica holds, apart from unread ones on the channel and the retry stream.
+pub(super) struct Scan {
+    pub(super) has_claimable: bool,
+    pub(super) has_quarantined: bool,
+}
+
+impl Group {
+    pub(super) fn new(bus: Arc<Shared>, subscription: &Subscription) -> Self {
+        Self {
+            keys: Keys::new(&bus.options.prefix, subscription.channel, subscription.name),
+            layout: Layout::new(subscription, &bus.options.body_field),
+            position: Mutex::default(),
+            bus,
+        }
     }
-}
 
-fn before_oldest(receipts: &[Receipt]) -> Option<EntryId> {
-    receipts
-        .iter()
-        .filter(|receipt| receipt.lane == Lane::Channel)
-        .map(|receipt| receipt.id.previous())
-        .min()
-}
+    pub(super) fn name(&self) -> &'static str {
+        self.layout.subscription.name
+    }
 
-impl StreamSource {
-    pub(super) async fn create_groups(&self) -> Result<(), Fault> {
-        let start = if self.bus.options.start_at_earliest { "0" } else { "$" };
+    /// The group's name and this consumer's, as most commands take them.
+    pub(super) fn member(&self) -> [&str; 2] {
+        [self.name(), &self.bus.options.consumer]
+    }
+
+    pub(super) fn keys(&self) -> &Keys {
+        &self.keys
+    }
+
+    pub(super) fn layout(&self) -> &Layout {
+        &self.layout
+    }
+
+    pub(super) fn options(&self) -> &Options {
+        &self.bus.options
+    }
+
+    pub(super) fn link(&self) -> &Link {
+        &self.bus.consumer_link
+    }
+
+    pub(super) async fn connect_for_reads(&self) -> Result<Connection, BrokerError> {
+        self.link().dedicated(self.options().block_timeout).await
+    }
+
+    pub(super) fn trim_soon(&self) {
+        self.bus.trim_soon(&self.keys.stream);
+    }
+
+    pub(super) fn newest_unread_bytes(&self) -> usize {
+        self.position.lock().newest_unread_bytes
+    }
+
+    pub(super) fn note_read(&self, newest: EntryId) {
+        self.position.lock().last_read = newest;
+    }
+
+    pub(super) fn note_released(&self, receipts: &[Receipt]) {
+        let mut position = self.position.lock();
+        position.finished = before_oldest(receipts).into_iter().chain(position.finished).min();
+    }
+
+    /// Does nothing if it exists.
+    pub(super) async fn create(&self) -> Result<(), BrokerError> {
+        let start = if self.options().start_at_earliest { "0" } else { "$" };
         if let Some(skipped @ 1..) = self.join_at(start, "").await? {
             tracing::warn!(
                 channel = self.layout.subscription.channel,
-                subscription = self.group(),
+                subscription = self.name(),
                 "this new subscription starts at new messages, and skips the {skipped} that its \
                  channel has. With `start_at_earliest(true)`, new subscriptions read those too"
             );
         }
-        self.scan().await.map(drop)
+        self.scan().await?;
+        Ok(())
     }
 
-    /// Does nothing if they exist. Otherwise the channel's starts before whatever may be unfinished.
-    pub(super) async fn restore_groups(&self, held: &[Receipt]) -> Result<(), Fault> {
-        let (newest, finished) = {
-            let position = self.position.lock();
-            (position.delivered.max(position.last_read[Lane::Channel as usize]), position.finished)
-        };
+    /// Does nothing if it exists. Otherwise it starts before whatever may be unfinished.
+    pub(super) async fn restore(&self, held: &[Receipt]) -> Result<(), BrokerError> {
+        let Position { last_read, delivered, finished, .. } = *self.position.lock();
+        let newest = delivered.max(last_read);
         let start = finished.into_iter().chain(before_oldest(held)).fold(newest, Ord::min);
         if self.join_at(&start.to_string(), &newest.to_string()).await?.is_some() {
-            let (stream, group) = (&self.keys.stream, self.group());
             tracing::warn!(
-                stream,
-                group,
+                stream = self.keys.stream,
+                group = self.name(),
                 "the consumer group was gone, and has been created again"
             );
             *self.position.lock() = Position::default();
@@ -75,33 +135,57 @@ impl StreamSource {
     }
 
     /// If it creates the channel's group, returns how many entries that skips. See `join.lua`.
-    async fn join_at(&self, start: &str, known_entry: &str) -> Result<Option<u64>, Fault> {
-        let keys = [&self.keys.stream, &self.keys.retry, &self.keys.mark];
+    async fn join_at(&self, start: &str, known_entry: &str) -> Result<Option<u64>, BrokerError> {
         let own = &self.layout.subscription;
         let siblings = own.siblings.iter().filter(|it| it.channel == own.channel && !it.pattern);
         let siblings: Vec<_> =
             siblings.map(|it| it.name).filter(|name| *name != own.name).collect();
-        self.bus
-            .link
-            .run(&JOIN, 3, |command| {
-                command.arg(&keys).arg(self.group()).arg(start).arg(known_entry).arg(&siblings)
-            })
-            .await
+        let joining = self.link().run(&JOIN, 4, |command| {
+            command.arg(&self.keys.streams()).arg(&self.keys.mark);
+            command.arg(own.name).arg(start).arg(known_entry).arg(&siblings);
+        });
+        joining.await
     }
 
-    /// Notes the group's progress, and returns whether there is something to claim.
-    pub(super) async fn scan(&self) -> Result<bool, Fault> {
-        let keys = [&self.keys.stream, &self.keys.retry];
-        let claim_idle = self.bus.options.claim_idle.as_millis();
-        let (claimable, delivered, shared, oldest, bytes): Scan = self
-            .bus
-            .link
-            .run(&SCAN, 2, |command| self.identify(command.arg(&keys)).arg(claim_idle))
-            .await?;
+    /// Also notes the group's progress.
+    pub(super) async fn scan(&self) -> Result<Scan, BrokerError> {
+        let lease = self.options().claim_idle.as_millis();
+        let scanning = self.link().run(&SCAN, 3, |command| {
+            command.arg(&self.keys.streams()).arg(&self.member()).arg(lease);
+        });
+        let (has_claimable, has_quarantined, delivered, is_shared, oldest, bytes) =
+            scanning.await?;
         let mut position = self.position.lock();
         position.delivered = delivered;
         position.newest_unread_bytes = bytes;
-        position.finished = shared.then(|| oldest.map_or(delivered, EntryId::previous));
-        Ok(claimable > 0)
+        position.finished = None;
+        if is_shared {
+            position.finished = Some(Option::map_or(oldest, delivered, EntryId::previous));
+        }
+        Ok(Scan { has_claimable, has_quarantined })
     }
+
+    /// Removes the names of consumers that are gone. See `tidy.lua`.
+    pub(super) async fn tidy(&self) -> Result<(), BrokerError> {
+        self.run_tidy("stay").await
+    }
+
+    /// Tidies, and removes this consumer's name too.
+    pub(super) async fn leave(&self) -> Result<(), BrokerError> {
+        self.run_tidy("leave").await
+    }
+
+    async fn run_tidy(&self, action: &str) -> Result<(), BrokerError> {
+        let lease = self.options().claim_idle.as_millis();
+        let tidying = self.link().run(&TIDY, 4, |command| {
+            command.arg(&self.keys.streams()).arg(&self.keys.mark);
+            command.arg(&self.member()).arg(lease).arg(action);
+        });
+        tidying.await
+    }
+}
+
+fn before_oldest(receipts: &[Receipt]) -> Option<EntryId> {
+    let on_channel = receipts.iter().filter(|receipt| receipt.lane == Lane::Channel);
+    on_channel.map(|receipt| receipt.id.previous()).min()
 }

@@ -38,7 +38,8 @@ impl fmt::Display for EntryId {
 impl ToRedisArgs for EntryId {
     // Once for each ack, where `Display` is several times slower.
     fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
-        let (mut text, mut length) = ([0; 41], 0);
+        let mut text = [0; 41];
+        let mut length = 0;
         for part in [itoa::Buffer::new().format(self.0), "-", itoa::Buffer::new().format(self.1)] {
             text[length..length + part.len()].copy_from_slice(part.as_bytes());
             length += part.len();

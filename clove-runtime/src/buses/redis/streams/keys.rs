@@ -4,18 +4,27 @@ use std::borrow::Cow;
 
 use redis::cluster_routing::Slot;
 
-/// The two streams that a subscription reads.
+/// The streams that a subscription reads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Lane {
     Channel,
     Retry,
+    Quarantine,
 }
 
-pub(super) const LANES: [Lane; 2] = [Lane::Channel, Lane::Retry];
+impl Lane {
+    /// Whether its entries are copies that Clove made for this subscription alone.
+    pub(super) fn has_copies(self) -> bool {
+        self != Self::Channel
+    }
+}
+
+pub(super) const LANES: [Lane; 3] = [Lane::Channel, Lane::Retry, Lane::Quarantine];
 
 pub(super) struct Keys {
     pub(super) stream: String,
     pub(super) retry: String,
+    quarantine: String,
     pub(super) delayed: String,
     pub(super) mark: String,
 }
@@ -50,6 +59,7 @@ impl Keys {
         let base = beside(&stream, subscription);
         Self {
             retry: format!("{base}:retry"),
+            quarantine: format!("{base}:quarantine"),
             delayed: format!("{base}:delayed"),
             mark: mark(&stream),
             stream,
@@ -60,7 +70,17 @@ impl Keys {
         match lane {
             Lane::Channel => &self.stream,
             Lane::Retry => &self.retry,
+            Lane::Quarantine => &self.quarantine,
         }
+    }
+
+    /// The channel, the retry stream and the quarantine.
+    pub(super) fn streams(&self) -> [&str; 3] {
+        LANES.map(|lane| self.of(lane))
+    }
+
+    pub(super) fn lane_of(&self, key: &[u8]) -> Lane {
+        LANES.into_iter().find(|lane| self.of(*lane).as_bytes() == key).unwrap_or(Lane::Channel)
     }
 }
 
@@ -98,12 +118,14 @@ mod tests {
 
     #[test]
     fn distinct_subscriptions_get_distinct_keys_on_the_channels_slot() {
-        let (mut rng, mut seen) = (fastrand::Rng::with_seed(13), HashMap::new());
+        let mut rng = fastrand::Rng::with_seed(13);
+        let mut seen = HashMap::new();
         let mut name = || crate::text::noise(&mut rng, "{}a:/1", 1..5);
         for _ in 0..400 {
-            let (channel, subscription) = (name(), name());
+            let channel = name();
+            let subscription = name();
             let keys = Keys::new("", &channel, &subscription);
-            for key in [keys.retry, keys.delayed] {
+            for key in [keys.retry, keys.quarantine, keys.delayed] {
                 assert_eq!(Slot::for_key(&key), Slot::for_key(&channel), "{key}");
                 let owner = (channel.clone(), subscription.clone());
                 assert_eq!(*seen.entry(key).or_insert_with(|| owner.clone()), owner);

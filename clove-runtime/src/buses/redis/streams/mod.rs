@@ -2,34 +2,41 @@
 
 mod admin;
 mod builder;
+mod delayed;
 mod entry;
 mod eviction;
 mod group;
 mod id;
 mod keys;
-mod publish;
+mod pending;
 mod read;
-mod reclaim;
+mod settle;
 mod source;
-mod sweep;
 mod tally;
 mod trim;
 
 use std::fmt;
 use std::sync::Arc;
 
+use admin::StreamAdmin;
 use builder::Options;
 pub use builder::RedisStreamsBuilder;
+use redis::Value;
 use source::StreamSource;
+use tokio::time::Instant;
 use trim::Trimmer;
 
-use super::gather::Gather;
+use super::batcher::Batcher;
+use super::error;
 use super::link::Link;
-use crate::adapter::{BoxSource, Outgoing, Source, Subscription};
-use crate::adapter::{Counts, Decide};
-use crate::{BoxBus, Bus, Capabilities, PublishError, Result};
+use super::script::{Script, script};
+use crate::adapter::{BoxSource, Features, Outgoing, Source, Subscription, reveal};
+use crate::{BoxBus, BrokerError, BrokerErrorKind, Bus, Capabilities, PublishError, Result};
 
-/// A bus on Redis Streams, with durable delayed retries and dead letters. It has no patterns.
+static CREATE: Script = script!("scripts/mark.lua", "scripts/create.lua");
+
+/// A bus on Redis Streams, with durable delayed retries and dead letters. It has no patterns. Clones
+/// are the same bus.
 ///
 /// ```no_run
 /// # async fn example() -> clove_runtime::Result<()> {
@@ -38,14 +45,18 @@ use crate::{BoxBus, Bus, Capabilities, PublishError, Result};
 /// let bus = RedisStreams::builder().prefix("shop:").connect("redis://localhost").await?;
 /// # Ok(()) }
 /// ```
+#[derive(Clone)]
 pub struct RedisStreams {
     shared: Arc<Shared>,
-    gather: Gather,
+    batcher: Batcher,
 }
 
 /// What the bus and its subscriptions have in common.
 struct Shared {
+    /// For publishers and operators. It is on their runtime, which saves each publish a thread hop.
     link: Arc<Link>,
+    /// For the subscriptions' acks, leases and copies. It is on the I/O thread.
+    consumer_link: Link,
     options: Options,
     trimmer: Option<Trimmer>,
 }
@@ -55,6 +66,11 @@ impl Shared {
         if let Some(trimmer) = &self.trimmer {
             trimmer.schedule(stream);
         }
+    }
+
+    fn disconnect(&self) {
+        self.link.disconnect();
+        self.consumer_link.disconnect();
     }
 }
 
@@ -71,62 +87,84 @@ impl RedisStreams {
 
     fn new(link: Link, options: Options) -> Self {
         let link = Arc::new(link);
-        let trimmer = Trimmer::start(Arc::clone(&link), &options);
-        let gather = Gather::new(Arc::clone(&link));
-        Self { shared: Arc::new(Shared { link, options, trimmer }), gather }
+        let batcher = Batcher::for_streams(Arc::clone(&link));
+        let shared = Shared {
+            trimmer: Trimmer::start(Arc::clone(&link), &options),
+            consumer_link: link.another(),
+            link,
+            options,
+        };
+        Self { shared: Arc::new(shared), batcher }
+    }
+
+    /// Adds the message to its channel, creating the channel if need be.
+    async fn add(&self, message: &Outgoing) -> Result<(), BrokerError> {
+        let options = &self.shared.options;
+        let stream = keys::stream(&options.prefix, message.channel());
+        let deadline = self.shared.link.deadline();
+        loop {
+            let command = entry::add_command(&stream, &options.body_field, message);
+            let reply = self.batcher.send(command, deadline).await;
+            // Also after a refusal, since trimming may be what a full server needs.
+            self.shared.trim_soon(&stream);
+            match reply? {
+                Value::BulkString(_) | Value::SimpleString(_) => return Ok(()),
+                Value::Nil => Box::pin(self.create(&stream, deadline)).await?,
+                _ => return Err(error::unexpected_reply()),
+            }
+        }
+    }
+
+    async fn create(&self, stream: &str, deadline: Instant) -> Result<(), BrokerError> {
+        let mut command = CREATE.by_source(2);
+        command.arg(stream).arg(keys::mark(stream));
+        match self.batcher.send(command, deadline).await {
+            // Whatever became of the stream, the message was not added.
+            Err(error) if error.kind() == BrokerErrorKind::Unknown => {
+                Err(BrokerError::not_sent(error))
+            }
+            Ok(_) if Instant::now() >= deadline => Err(self.shared.link.expired_unsent()),
+            created => created.map(drop),
+        }
     }
 }
 
 impl Bus for RedisStreams {
     fn capabilities(&self) -> Capabilities {
+        reveal(self);
         Capabilities { retries: self.shared.options.retries, patterns: false }
     }
 
-    async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        self.add(&message).await.map_err(|fault| fault.into_publish_error(message.channel()))
+    fn features(&self) -> Features {
+        let features = Features::default().system("redis").durable();
+        features.admin(StreamAdmin::new(Arc::clone(&self.shared)))
     }
 
-    fn boxed(self) -> BoxBus {
-        BoxBus::new(self)
+    async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
+        self.add(&message).await.map_err(|error| PublishError::new(message.channel(), error))
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
-        Ok(StreamSource::join(Arc::clone(&self.shared), subscription).await?.boxed())
-    }
-
-    async fn visit_dead_letters(
-        &self,
-        subscriptions: &[Subscription],
-        decide: Decide<'_>,
-    ) -> Result<bool> {
-        self.shared.visit(subscriptions, decide).await
-    }
-
-    async fn counts(&self, subscription: &Subscription) -> Result<Counts> {
-        self.shared.count(subscription).await
-    }
-
-    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
-        // Counting reads each of the subscription's keys.
-        self.shared.count_messages(subscription).await.map(drop)
-    }
-
-    fn system(&self) -> &'static str {
-        "redis"
+        let joining = StreamSource::join(Arc::clone(&self.shared), subscription);
+        Ok(self.shared.link.server().io().enter(joining).await?.boxed())
     }
 
     async fn close(&self) {
         if let Some(trimmer) = &self.shared.trimmer {
             trimmer.finish().await;
         }
-        self.shared.link.disconnect();
+        self.shared.disconnect();
+    }
+
+    fn boxed(self) -> BoxBus {
+        BoxBus::new(self)
     }
 }
 
 impl fmt::Debug for RedisStreams {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RedisStreams")
-            .field("server", &self.shared.link.target.describe())
+            .field("server", &self.shared.link.server().describe())
             .finish_non_exhaustive()
     }
 }

@@ -1,21 +1,26 @@
-//! Reads new entries from the channel and the retry stream.
+//! Takes entries from Redis, as far as the engine wants them.
 
-use std::sync::atomic::Ordering;
+use std::pin::pin;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::StreamExt;
 use futures_util::stream::FuturesOrdered;
-use redis::Value;
-use tokio::time::timeout;
+use redis::{Cmd, Value};
+use tokio::sync::Notify;
+use tokio::time::{Instant, sleep, timeout};
 
 use super::entry::Receipt;
+use super::group::Group;
 use super::keys::Lane;
-use super::source::StreamSource;
-use crate::Result;
-use crate::adapter::{Delivery, Inbox};
-use crate::buses::redis::fault::Fault;
+use super::pending::Pending;
+use crate::BrokerError;
+use crate::adapter::{Delivery, Fetch, Inbox};
+use crate::buses::redis::error;
 use crate::buses::redis::server::Connection;
 
+/// Retries come first in a reply, so that a backlog does not stretch their delay.
+const READ_LANES: [Lane; 2] = [Lane::Retry, Lane::Channel];
 const MAX_COUNT: usize = 256;
 /// With a backlog, Redis prepares the next replies while this process parses one.
 const MAX_READS_IN_FLIGHT: usize = 4;
@@ -26,57 +31,71 @@ const MAX_BYTES_IN_FLIGHT: usize = 32 * 1024 * 1024;
 const MIN_ENTRIES_IN_FLIGHT: usize = 16;
 /// The least time that a reply gets, however short the block timeout is.
 const MIN_PATIENCE: Duration = Duration::from_millis(500);
+/// Until Redis sees that a blocked read's connection has closed, it can still give that read an entry.
+const CLOSE_DELAY: Duration = Duration::from_millis(10);
 
-impl StreamSource {
-    /// Runs until something fails.
-    pub(super) async fn consume(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let first = self.first_connection.lock().take();
-        let connection = match first {
+/// Reads the channel and the retry stream, on a connection of its own because a read can block.
+pub(super) struct Reader<'a> {
+    group: &'a Group,
+    pending: &'a Pending,
+    inbox: &'a Inbox<Receipt>,
+    /// `None` once it has been closed to end a blocked read.
+    connection: Option<Connection>,
+    /// When to look for lost replies a second time: a server that was frozen runs a closed
+    /// connection's commands when it wakes.
+    second_look: Option<Instant>,
+}
+
+impl<'a> Reader<'a> {
+    pub(super) fn new(
+        group: &'a Group,
+        pending: &'a Pending,
+        inbox: &'a Inbox<Receipt>,
+        connection: Connection,
+    ) -> Self {
+        Self { group, pending, inbox, connection: Some(connection), second_look: None }
+    }
+
+    /// Runs until something fails. `claimable` is notified when there are idle entries to take over.
+    pub(super) async fn run(
+        mut self,
+        claimable: &Notify,
+        on_reply: impl Fn(),
+    ) -> Result<(), BrokerError> {
+        self.recover_from_closed_connection().await?;
+        loop {
+            let fetch = self.inbox.fetch().await;
+            self.read_until_interrupted(&fetch, claimable, &on_reply).await?;
+            if self.connection.is_none() {
+                sleep(CLOSE_DELAY).await;
+                self.recover_from_closed_connection().await?;
+            }
+        }
+    }
+
+    /// When this returns, every read has been answered, or else the connection has been closed.
+    async fn read_until_interrupted(
+        &mut self,
+        fetch: &Fetch<'_, Receipt>,
+        claimable: &Notify,
+        on_reply: impl Fn(),
+    ) -> Result<(), BrokerError> {
+        let connection = match self.connection.take() {
             Some(connection) => connection,
-            None => self.bus.link.dedicated(self.bus.options.block_timeout).await?,
+            None => self.group.connect_for_reads().await?,
         };
-        let address = connection.address().cloned();
-        self.restore_groups(&inbox.held()).await?;
-        // After a refusal, only a read that works shows that the trouble is over.
-        if !self.recovery.read_was_refused.load(Ordering::Relaxed) {
-            inbox.connected();
-        }
-        let reading = async {
-            // Older entries go first, which keeps a lone consumer in order.
-            self.look_for_lost_reads(inbox).await?;
-            self.claim_all(inbox).await?;
-            tokio::try_join!(self.read_new(connection, inbox), self.keep_claiming(inbox)).map(drop)
-        };
-        let failure = tokio::select! {
-            biased;
-            failure = reading => failure,
-            failure = self.promote_retries(inbox) => failure,
-            failure = self.watch_pending(inbox) => failure,
-            failure = self.bus.link.target.watch_primary(address.as_ref()) => failure,
-        };
-        let was_refused =
-            failure.as_ref().is_err_and(|error| error.find().and_then(Fault::code).is_some());
-        self.recovery.read_was_refused.store(was_refused, Ordering::Relaxed);
-        self.recovery.connection_lost();
-        // Whatever stopped one connection has probably stopped the other.
-        self.bus.link.disconnect();
-        failure
-    }
-
-    async fn keep_claiming(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        let mut interrupted = pin!(fetch.interrupted());
+        let mut reads = FuturesOrdered::new();
+        let mut requested = 0;
+        let mut has_backlog = true;
+        let mut is_blocked = false;
+        // Released entries go before new ones, which keeps a lone consumer in order.
+        let mut must_claim = true;
         loop {
-            self.recovery.wanted.notified().await;
-            self.claim_all(inbox).await?;
-        }
-    }
-
-    /// A read is never cancelled while the connection lives: Redis would deliver to nobody.
-    async fn read_new(&self, connection: Connection, inbox: &Inbox<Receipt>) -> Result<()> {
-        let (mut reads, mut requested, mut has_backlog) = (FuturesOrdered::new(), 0, true);
-        loop {
-            let must_look = self.recovery.must_look_for_lost_reads();
+            let must_look = self.second_look.is_some_and(|at| at <= Instant::now());
             if must_look && reads.is_empty() {
-                self.look_for_lost_reads(inbox).await?;
+                self.second_look = None;
+                must_claim |= self.pending.release_lost(&READ_LANES, &self.inbox.held()).await?;
             }
             let max_count = self.max_entries_in_flight().saturating_sub(requested).min(MAX_COUNT);
             let may_overlap = has_backlog && !must_look && max_count > 0;
@@ -84,97 +103,154 @@ impl StreamSource {
             tokio::select! {
                 biased;
                 Some((count, reply)) = reads.next() => {
+                    let deliveries = parse(self.group, reply?)?;
                     requested -= count;
-                    let deliveries = self.parse(reply?)?;
                     has_backlog = deliveries.len() >= count;
-                    if self.recovery.read_was_refused.swap(false, Ordering::Relaxed) {
-                        inbox.connected();
-                    }
-                    // With a cap of 1, even a first delivery is a last one.
-                    match self.cap.is_suspect(1) {
-                        true => deliveries.into_iter().for_each(|delivery| inbox.set_aside(delivery)),
-                        false => self.push(deliveries, inbox),
-                    }
+                    is_blocked = false;
+                    on_reply();
+                    self.push(deliveries);
                 }
-                room = inbox.room(requested), if may_read => {
-                    let (count, connection, block) = (room.min(max_count), connection.clone(), !has_backlog);
+                room = self.inbox.room(0), if must_claim => must_claim = self.claim(room).await?,
+                () = claimable.notified() => must_claim = true,
+                room = self.inbox.room(requested), if may_read && !must_claim => {
+                    let count = room.min(max_count);
                     requested += count;
-                    reads.push_back(async move { (count, self.request(connection, count, block).await) });
+                    is_blocked = !has_backlog;
+                    let reply = request(self.group, &connection, count, is_blocked);
+                    reads.push_back(async move { (count, reply.await) });
                 }
+                () = &mut interrupted => break,
             }
         }
+        // Closing its connection is the only way to end a blocked read that needs no admin rights.
+        if !is_blocked {
+            while let Some((_, reply)) = reads.next().await {
+                self.push(parse(self.group, reply?)?);
+            }
+            self.connection = Some(connection.clone());
+        }
+        Ok(())
+    }
+
+    /// Takes over up to `room` idle entries. Returns whether there may be more.
+    async fn claim(&self, room: usize) -> Result<bool, BrokerError> {
+        for lane in [Lane::Channel, Lane::Retry] {
+            let claimed = self.pending.claim(lane, room.min(MAX_COUNT), &self.inbox.held()).await?;
+            if !claimed.is_empty() {
+                self.push(claimed);
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    /// Releases whatever Redis sent on an earlier connection and this process never received.
+    async fn recover_from_closed_connection(&mut self) -> Result<(), BrokerError> {
+        self.pending.release_lost(&READ_LANES, &self.inbox.held()).await?;
+        self.second_look = Some(Instant::now() + self.group.options().block_timeout);
+        Ok(())
     }
 
     fn max_entries_in_flight(&self) -> usize {
-        let size = self.position.lock().newest_unread_bytes.max(1);
-        (MAX_BYTES_IN_FLIGHT / size).max(MIN_ENTRIES_IN_FLIGHT)
+        (MAX_BYTES_IN_FLIGHT / self.group.newest_unread_bytes().max(1)).max(MIN_ENTRIES_IN_FLIGHT)
     }
 
-    async fn request(
+    fn push(&self, mut deliveries: Vec<Delivery<Receipt>>) {
+        let layout = self.group.layout();
+        for delivery in deliveries.extract_if(.., |it| !layout.has_body(&it.receipt)) {
+            let reason = layout.explain_missing_body(&delivery.receipt);
+            self.inbox.reject(delivery, &reason);
+        }
+        self.inbox.push(deliveries);
+    }
+}
+
+/// Reads the quarantine stream.
+#[derive(Default)]
+pub(super) struct Quarantine {
+    /// The last read failed, and Redis may have counted deliveries that never arrived.
+    last_read_failed: AtomicBool,
+}
+
+impl Quarantine {
+    pub(super) fn may_have_lost_a_reply(&self) -> bool {
+        self.last_read_failed.load(Ordering::Relaxed)
+    }
+
+    pub(super) async fn read(
         &self,
-        connection: Connection,
-        count: usize,
-        block: bool,
-    ) -> Result<Value, Fault> {
-        let (block_timeout, limit) = (self.bus.options.block_timeout, self.bus.link.timeout);
-        let mut command = redis::cmd("XREADGROUP");
-        self.identify(command.arg("GROUP")).arg("COUNT").arg(count);
-        if block {
-            command.arg("BLOCK").arg(block_timeout.as_millis());
+        group: &Group,
+        pending: &Pending,
+        limit: usize,
+    ) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
+        // It stays set if this returns early with an error.
+        if self.last_read_failed.swap(true, Ordering::Relaxed) {
+            pending.release_lost(&[Lane::Quarantine], &[]).await?;
         }
-        command.arg("STREAMS").arg(&self.keys.retry).arg(&self.keys.stream).arg(">").arg(">");
-        let patience =
-            if block { block_timeout + block_timeout.max(MIN_PATIENCE).min(limit) } else { limit };
-        match timeout(patience, connection.send(&command)).await {
-            Ok(reply) => reply,
-            Err(_) => Err(Fault::NoAnswer(format!(
-                "{} did not answer a read within {patience:?}",
-                self.bus.link.target.describe()
-            ))),
+        let count = limit.min(MAX_COUNT);
+        let mut deliveries = pending.claim(Lane::Quarantine, count, &[]).await?;
+        if deliveries.is_empty() {
+            let command = read_command(group, &[Lane::Quarantine], count, None);
+            deliveries = parse(group, group.link().query(&command).await?)?;
         }
-    }
-
-    fn parse(&self, reply: Value) -> Result<Vec<Delivery<Receipt>>> {
-        const MALFORMED: &str = "Redis sent a read reply of an unexpected shape";
-        let streams = match reply {
-            Value::Map(streams) => streams,
-            Value::Array(streams) => streams
-                .into_iter()
-                .map(redis::from_redis_value)
-                .collect::<Result<_, _>>()
-                .map_err(|_| MALFORMED)?,
-            _ => Vec::new(),
-        };
-        let mut deliveries = Vec::new();
-        for stream in streams {
-            let (Value::BulkString(key), Value::Array(entries)) = stream else {
-                return Err(MALFORMED.into());
-            };
-            let lane = if key == self.keys.retry.as_bytes() { Lane::Retry } else { Lane::Channel };
-            deliveries.reserve(entries.len());
-            for entry in entries {
-                deliveries.push(self.layout.read(lane, entry, 1).ok_or(MALFORMED)?);
-            }
-            if let Some(last) = deliveries.last().filter(|last| last.receipt.lane == lane) {
-                self.position.lock().last_read[lane as usize] = last.receipt.id;
-            }
-        }
+        self.last_read_failed.store(false, Ordering::Relaxed);
         Ok(deliveries)
     }
+}
 
-    pub(super) fn push(&self, deliveries: Vec<Delivery<Receipt>>, inbox: &Inbox<Receipt>) {
-        let mut unfit = Vec::new();
-        inbox.push(deliveries.into_iter().filter_map(|delivery| {
-            let flaw = self.layout.flaw(&delivery.receipt).map(|reason| (reason, 0));
-            let Some(verdict) = flaw.or_else(|| self.cap.exceeded(delivery.receipt.deliveries))
-            else {
-                return Some(delivery);
-            };
-            unfit.push((delivery, verdict));
-            None
-        }));
-        unfit.into_iter().for_each(|(delivery, (reason, failures))| {
-            inbox.reject_old(delivery, &reason, failures)
-        });
+async fn request(
+    group: &Group,
+    connection: &Connection,
+    count: usize,
+    blocks: bool,
+) -> Result<Value, BrokerError> {
+    let limit = group.link().timeout();
+    let block = blocks.then_some(group.options().block_timeout);
+    let patience = block.map_or(limit, |block| block + block.max(MIN_PATIENCE).min(limit));
+    let command = read_command(group, &READ_LANES, count, block);
+    timeout(patience, connection.send(&command)).await.map_err(|_| {
+        let server = group.link().server().describe();
+        BrokerError::unknown(format!("{server} did not answer a read within {patience:?}"))
+    })?
+}
+
+fn read_command(group: &Group, lanes: &[Lane], count: usize, block: Option<Duration>) -> Cmd {
+    let mut command = redis::cmd("XREADGROUP");
+    command.arg("GROUP").arg(&group.member()).arg("COUNT").arg(count);
+    if let Some(block) = block {
+        command.arg("BLOCK").arg(block.as_millis());
     }
+    command.arg("STREAMS");
+    for lane in lanes {
+        command.arg(group.keys().of(*lane));
+    }
+    for _ in lanes {
+        command.arg(">");
+    }
+    command
+}
+
+/// Reads the reply to a [`read_command`], and notes how far the channel has been read.
+fn parse(group: &Group, reply: Value) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
+    let streams = match reply {
+        Value::Map(streams) => streams,
+        Value::Array(streams) => streams.into_iter().map(error::parse).collect::<Result<_, _>>()?,
+        _ => Vec::new(),
+    };
+    let mut deliveries = Vec::new();
+    for stream in streams {
+        let (Value::BulkString(key), Value::Array(entries)) = stream else {
+            return Err(error::unexpected_reply());
+        };
+        let lane = group.keys().lane_of(&key);
+        deliveries.reserve(entries.len());
+        for entry in entries {
+            let delivery = group.layout().read(lane, entry, 1);
+            deliveries.push(delivery.ok_or_else(error::unexpected_reply)?);
+        }
+        if let Some(last) = deliveries.last().filter(|last| last.receipt.lane == Lane::Channel) {
+            group.note_read(last.receipt.id);
+        }
+    }
+    Ok(deliveries)
 }

@@ -3,10 +3,12 @@
 //! Other programs add letters too, so the counts are not raised where a letter is written. Redis
 //! keeps them beside the stream, with how far they reach, and each letter is read once.
 
-use super::{Shared, keys};
+use super::keys;
+use crate::BrokerError;
 use crate::adapter::Subscription;
-use crate::buses::redis::fault::Fault;
-use crate::buses::redis::link::{Script, script};
+use crate::buses::redis::error::ErrorCode;
+use crate::buses::redis::link::Link;
+use crate::buses::redis::script::{Script, script};
 
 static TALLY: Script = script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/tally.lua");
 
@@ -21,41 +23,43 @@ enum Step {
     Restarted,
 }
 
-impl Shared {
-    /// `None` if no tally can be kept, as for a user who may only read.
-    pub(super) async fn count_dead(&self, owner: &Subscription) -> Result<Option<u64>, Fault> {
-        let Some(dead) = self.options.dead_stream() else { return Ok(None) };
-        let mut restarts = 0;
-        while restarts <= MAX_RESTARTS {
-            match self.tally_step(&dead, owner.channel, owner.name).await {
-                Ok(Step::Counted(count)) => return Ok(Some(count)),
-                Ok(Step::Unfinished) => {}
-                Ok(Step::Restarted) => restarts += 1,
-                Err(Fault::Refused(_)) => break,
-                Err(fault) => return Err(fault),
-            }
-        }
-        Ok(None)
-    }
-
-    /// Counts new letters ahead of time. After a failure, `count_dead` has that much more to do.
-    pub(super) async fn advance_tally(&self) {
-        let Some(dead) = self.options.dead_stream() else { return };
-        for _ in 0..STEPS_PER_SWEEP {
-            if let Ok(Step::Counted(_)) | Err(_) = self.tally_step(&dead, "", "").await {
-                return;
-            }
+/// `None` if no tally can be kept, as for a user who may only read.
+pub(super) async fn count(
+    link: &Link,
+    dead: &str,
+    owner: &Subscription,
+) -> Result<Option<u64>, BrokerError> {
+    let mut restarts = 0;
+    while restarts <= MAX_RESTARTS {
+        match step(link, dead, owner.channel, owner.name).await {
+            Ok(Step::Counted(count)) => return Ok(Some(count)),
+            Ok(Step::Unfinished) => {}
+            Ok(Step::Restarted) => restarts += 1,
+            Err(error) if error.code().is_some() => break,
+            Err(error) => return Err(error),
         }
     }
+    Ok(None)
+}
 
-    async fn tally_step(&self, dead: &str, channel: &str, name: &str) -> Result<Step, Fault> {
-        let tally = keys::tally(dead);
-        let (count, has_restarted): (Option<u64>, bool) =
-            self.link.run(&TALLY, 2, |it| it.arg(dead).arg(&tally).arg(channel).arg(name)).await?;
-        Ok(match count {
-            Some(count) => Step::Counted(count),
-            None if has_restarted => Step::Restarted,
-            None => Step::Unfinished,
-        })
+/// Counts new letters ahead of time. After a failure, [`count`] has that much more to do.
+pub(super) async fn advance(link: &Link, dead: &str) {
+    for _ in 0..STEPS_PER_SWEEP {
+        if let Ok(Step::Counted(_)) | Err(_) = step(link, dead, "", "").await {
+            return;
+        }
     }
+}
+
+async fn step(link: &Link, dead: &str, channel: &str, name: &str) -> Result<Step, BrokerError> {
+    let tally = keys::tally(dead);
+    let counting = link.run(&TALLY, 2, |command| {
+        command.arg(dead).arg(&tally).arg(channel).arg(name);
+    });
+    let (count, has_restarted): (Option<u64>, bool) = counting.await?;
+    Ok(match count {
+        Some(count) => Step::Counted(count),
+        None if has_restarted => Step::Restarted,
+        None => Step::Unfinished,
+    })
 }

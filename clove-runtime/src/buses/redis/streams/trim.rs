@@ -11,9 +11,11 @@ use tokio_util::task::AbortOnDropHandle;
 
 use super::builder::Options;
 use super::keys;
+use crate::BrokerError;
 use crate::adapter::LogLimit;
-use crate::buses::redis::fault::Fault;
-use crate::buses::redis::link::{Link, Script, script};
+use crate::buses::redis::error::ErrorCode;
+use crate::buses::redis::link::Link;
+use crate::buses::redis::script::{Script, script};
 
 static TRIM: Script = script!("scripts/precedes.lua", "scripts/trim.lua");
 
@@ -104,20 +106,21 @@ impl Work {
         self.groups.lock().retain(|_, (_, seen)| seen.elapsed() < GROUP_GRACE);
         for stream in streams {
             // A Redis that is away is reported by whoever publishes or reads.
-            if let Err(fault @ Fault::Refused(_)) = self.trim(&stream).await
+            if let Err(error) = self.trim(&stream).await
+                && error.code().is_some()
                 && let Some(suppressed) = self.log.admit()
             {
-                tracing::warn!(stream, suppressed, "the stream could not be trimmed: {fault}");
+                tracing::warn!(stream, suppressed, "the stream could not be trimmed: {error}");
             }
         }
     }
 
-    async fn trim(&self, stream: &str) -> Result<(), Fault> {
+    async fn trim(&self, stream: &str) -> Result<(), BrokerError> {
         let mark = keys::mark(stream);
         loop {
             let known = self.groups.lock().get(stream).map_or(0, |(count, _)| *count);
             let trimming = self.link.run(&TRIM, 2, |command| {
-                command.arg(stream).arg(&mark).arg(known).arg(self.max_len).arg(self.max_bytes)
+                command.arg(stream).arg(&mark).arg(known).arg(self.max_len).arg(self.max_bytes);
             });
             let (groups, removed, length, is_over, slowest): (
                 u64,

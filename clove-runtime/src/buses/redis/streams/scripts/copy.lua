@@ -1,9 +1,9 @@
--- Writes a retry or a dead letter, then acks the original. Lua stops at an error and undoes nothing,
+-- Writes a copy of an entry, then acks the original. Lua stops at an error and undoes nothing,
 -- so the ack comes last. Returns 0 if the copy is not this consumer's to write.
--- KEYS: the original's stream, the target. ARGV: group, consumer, id, whether the original is a retry,
+-- KEYS: the original's stream, the target. ARGV: group, consumer, id, whether the original is a copy,
 -- whether an earlier call may have done this already, 'add' or 'check' or a delay in ms, then the fields.
 local source, group, id, action = KEYS[1], ARGV[1], ARGV[3], ARGV[6]
-local is_retry, may_repeat = ARGV[4] == '1', ARGV[5] == '1'
+local is_copy, may_repeat = ARGV[4] == '1', ARGV[5] == '1'
 
 -- If the group is gone this fails, and the message stays held until the group is made again before it.
 local pending = redis.call('XPENDING', source, group, id, id, 1)[1]
@@ -26,5 +26,5 @@ else
   redis.call('ZADD', KEYS[2], string.format('%.0f', due), cjson.encode({ unpack(ARGV, 7) }))
 end
 redis.call('XACK', source, group, id)
-if is_retry then redis.call('XDEL', source, id) end
+if is_copy then redis.call('XDEL', source, id) end
 return 1

@@ -1,9 +1,9 @@
--- Creates the group on both streams, where it is missing. The first group of a channel that Clove
+-- Creates the group on each stream, where it is missing. The first group of a channel that Clove
 -- created starts before whatever nobody has read, and its siblings' groups are created with it.
--- KEYS: channel, retry, mark. ARGV: group, position, an id known to have been in the channel (or '' for
--- a subscription that is starting), then the siblings.
+-- KEYS: channel, retry, quarantine, mark. ARGV: group, position, an id known to have been in the channel
+-- (or '' for a subscription that is starting), then the siblings.
 -- Returns how many entries the channel's group skips, or nil if it existed.
-local channel, retry, mark = KEYS[1], KEYS[2], KEYS[3]
+local channel, mark = KEYS[1], KEYS[4]
 local group, position, known = ARGV[1], ARGV[2], ARGV[3]
 
 local function groups_of(key)
@@ -18,7 +18,9 @@ local function has_entry(id)
   return #redis.call('XRANGE', channel, id, id) > 0
 end
 
-if not groups_of(retry)[group] then redis.call('XGROUP', 'CREATE', retry, group, '0', 'MKSTREAM') end
+for _, key in ipairs({ KEYS[2], KEYS[3] }) do
+  if not groups_of(key)[group] then redis.call('XGROUP', 'CREATE', key, group, '0', 'MKSTREAM') end
+end
 local groups = groups_of(channel)
 if groups[group] then return false end
 create_stream(channel, mark)

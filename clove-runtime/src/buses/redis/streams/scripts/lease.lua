@@ -1,6 +1,6 @@
--- Renews or hands back entries, but only those that are still this consumer's.
+-- Renews or releases entries, but only those that are still this consumer's.
 -- KEYS: stream. ARGV: group, consumer, then pairs of an id and 'renew' or the delivery count to
--- hand it back with. Returns how many had been deleted.
+-- release it with. Returns how many had been deleted.
 local key, group, consumer, deleted = KEYS[1], ARGV[1], ARGV[2], 0
 for i = 3, #ARGV, 2 do
   local id = ARGV[i]
@@ -10,7 +10,7 @@ for i = 3, #ARGV, 2 do
     if string.find(pending.err, 'NOGROUP') then return deleted end
     return pending
   end
-  -- A handed-back entry has been idle since 1970, and a late renewal must leave it so.
+  -- A released entry has been idle since 1970, and a late renewal must leave it so.
   if pending[1] and pending[1][3] < 1e12 then
     local kept
     if ARGV[i + 1] == 'renew' then

@@ -1,4 +1,4 @@
--- Moves due retries to the retry stream. Returns the ms until the next is due, or -1.
+-- Moves due retries to the retry stream. Returns the ms until the next is due, or nil.
 -- KEYS: delayed, retry.
 local function fields_of(member)
   local ok, fields = pcall(cjson.decode, member)
@@ -12,7 +12,7 @@ local time = redis.call('TIME')
 local now, bytes = time[1] * 1000 + math.floor(time[2] / 1000), 0
 for _ = 1, 256 do
   local first = redis.call('ZRANGE', KEYS[1], 0, 0, 'WITHSCORES')
-  if not first[1] then return -1 end
+  if not first[1] then return false end
   local wait = (tonumber(first[2]) or 0) - now
   if wait > 0 then return math.ceil(math.min(wait, 3600000)) end
   redis.call('XADD', KEYS[2], '*', unpack(fields_of(first[1])))

@@ -1,22 +1,33 @@
--- Returns whether anything can be claimed, the group's last delivered id, whether others have a part in
--- the group and if so the oldest id that may be unfinished, and the bytes of the newest unread entry.
--- KEYS: channel, retry. ARGV: group, consumer, claim_idle.
-local claimable = 0
-for _, key in ipairs(KEYS) do
-  claimable = claimable + #redis.call('XPENDING', key, ARGV[1], 'IDLE', ARGV[3], '-', '+', 1)
+-- Returns whether anything can be claimed, whether the quarantine has entries that nobody holds, the
+-- group's last delivered id, whether others have a part in the group and if so the oldest id that may be
+-- unfinished, and the bytes of the newest unread entry.
+-- KEYS: channel, retry, quarantine. ARGV: group, consumer, claim_idle.
+local channel, retry, quarantine, group = KEYS[1], KEYS[2], KEYS[3], ARGV[1]
+
+local function has_idle(key)
+  return #redis.call('XPENDING', key, group, 'IDLE', ARGV[3], '-', '+', 1) > 0
 end
 
-local delivered
-for _, group in ipairs(redis.call('XINFO', 'GROUPS', KEYS[1])) do
-  if group[2] == ARGV[1] then delivered = group[8] end
+local function last_delivered(key)
+  for _, each in ipairs(redis.call('XINFO', 'GROUPS', key)) do
+    if each[2] == group then return each[8] end
+  end
 end
 
-local shared = claimable > 0
-for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', KEYS[1], ARGV[1])) do
+local function newest_after(key, id)
+  return redis.call('XREVRANGE', key, '+', '(' .. id, 'COUNT', 1)[1]
+end
+
+local claimable = has_idle(channel) or has_idle(retry)
+local quarantined = has_idle(quarantine) or newest_after(quarantine, last_delivered(quarantine))
+
+local shared = claimable
+for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', channel, group)) do
   shared = shared or consumer[2] ~= ARGV[2]
 end
-local oldest = shared and redis.call('XPENDING', KEYS[1], ARGV[1])[2]
+local oldest = shared and redis.call('XPENDING', channel, group)[2]
 
-local newest, bytes = redis.call('XREVRANGE', KEYS[1], '+', '(' .. delivered, 'COUNT', 1)[1], 0
+local delivered = last_delivered(channel)
+local newest, bytes = newest_after(channel, delivered), 0
 for _, value in ipairs(newest and newest[2] or {}) do bytes = bytes + #value end
-return { claimable, delivered, shared and 1 or 0, oldest, bytes }
+return { claimable and 1 or 0, quarantined and 1 or 0, delivered, shared and 1 or 0, oldest, bytes }

@@ -1,12 +1,12 @@
 -- Removes consumer names that hold nothing, and retries that were acked and left behind. Notes in
 -- the channel's mark how far it has been read.
--- KEYS: channel, retry, mark. ARGV: group, consumer, claim_idle, whether this consumer is leaving.
+-- KEYS: channel, retry, quarantine, mark. ARGV: group, consumer, claim_idle, 'leave' or 'stay'.
 local group = ARGV[1]
-for _, key in ipairs({ KEYS[1], KEYS[2] }) do
+for _, key in ipairs({ KEYS[1], KEYS[2], KEYS[3] }) do
   for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', key, group)) do
     local name, pending, idle = consumer[2], consumer[4], consumer[6]
     local gone = idle > tonumber(ARGV[3])
-    if name == ARGV[2] then gone = ARGV[4] == '1' end
+    if name == ARGV[2] then gone = ARGV[4] == 'leave' end
     -- Deleting a consumer discards what it has pending.
     if gone and pending == 0 then redis.call('XGROUP', 'DELCONSUMER', key, group, name) end
   end
@@ -19,12 +19,12 @@ if #groups == 1 and redis.call('XLEN', KEYS[2]) > 0 then
   if not oldest then redis.call('XDEL', KEYS[2], delivered) end
 end
 
-local noted = redis.call('ZRANGE', KEYS[3], 0, 0)[1]
+local noted = redis.call('ZRANGE', KEYS[4], 0, 0)[1]
 for _, each in ipairs(noted and redis.call('XINFO', 'GROUPS', KEYS[1]) or {}) do
   if each[2] == group and precedes(noted, each[8]) then
     -- A full server lets a script go on once it has removed something.
-    redis.call('ZREM', KEYS[3], noted)
-    redis.call('ZADD', KEYS[3], 0, each[8])
+    redis.call('ZREM', KEYS[4], noted)
+    redis.call('ZADD', KEYS[4], 0, each[8])
   end
 end
 return 0
