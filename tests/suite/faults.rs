@@ -1,7 +1,7 @@
 //! The promises that every durable adapter keeps, on real brokers.
 
-use clove_runtime::State;
 use clove_runtime::conformance::Suite;
+use clove_runtime::{Bus, State};
 use clove_tests::support::*;
 use clove_tests::{Job, assert_contains, on_every_broker};
 use rustix::process::Signal;
@@ -11,6 +11,7 @@ on_every_broker! {
     a_killed_workers_messages_are_all_handled,
     a_message_that_kills_its_process_takes_no_neighbour,
     sigterm_finishes_what_runs_and_repeats_nothing,
+    an_idle_shutdown_waits_for_no_read_or_timeout,
     a_broker_restart_loses_nothing,
     a_frozen_broker_shows_in_health_and_hangs_nothing,
     a_cut_link_resumes,
@@ -20,8 +21,8 @@ on_every_broker! {
     retries_are_never_early_and_a_burst_drains,
     steady_failures_hold_no_retry_back,
     one_ceiling_covers_new_and_retried_messages,
-    a_stuck_replica_hands_back_what_it_has_not_started,
-    a_lone_consumer_keeps_order_through_hand_backs,
+    a_stuck_replica_releases_what_it_has_not_started,
+    a_lone_consumer_keeps_order_through_releases,
     an_abandoned_delivery_comes_back_with_no_attempt_spent,
     an_unreachable_broker_fails_the_boot_and_names_the_file,
     a_first_deploy_gets_what_was_published_before_it,
@@ -32,8 +33,20 @@ on_every_broker! {
 const WORKER: &str = env!("CARGO_BIN_EXE_worker");
 
 async fn it_passes_the_conformance_suite(broker: Broker) {
-    let (url, tuning) = (broker.url(), Tuning { timeout_ms: 20_000, ..Tuning::default() });
-    Suite::new(|| tuning.connect(&url)).patience(ms(60_000)).run().await.unwrap();
+    let proxy = Proxy::to(broker.port()).await;
+    let url = broker.url_via(proxy.port);
+    let tuning = Tuning { timeout_ms: 20_000, ..Tuning::default() };
+    let cut_the_link = || async {
+        proxy.set(Link::Cut);
+        tokio::time::sleep(ms(200)).await;
+        proxy.set(Link::Open);
+    };
+    let suite = Suite::new(|| tuning.connect(&url)).interrupt(cut_the_link).patience(ms(60_000));
+    let mut report = suite.run().await.unwrap();
+    if !connect(&broker).await.capabilities().patterns {
+        report.skipped.retain(|skipped| skipped.reason != "the bus has no patterns");
+    }
+    assert_eq!(report.skipped, []);
 }
 
 async fn a_killed_workers_messages_are_all_handled(broker: Broker) {
@@ -119,6 +132,23 @@ async fn sigterm_finishes_what_runs_and_repeats_nothing(broker: Broker) {
     second.signal(Signal::INT);
     assert!(second.wait().await.success());
     assert_eq!((sorted(workers.succeeded()), workers.events().count()), ((0..600).collect(), 1200));
+}
+
+/// A busy machine makes some shutdowns slow. One that waits out a read or a timeout is slow every time.
+async fn an_idle_shutdown_waits_for_no_read_or_timeout(broker: Broker) {
+    eventually("a shutdown within 200 ms", async || {
+        let bus = Tuning::patient().connect(&broker.url()).await.unwrap();
+        let app = start(bus, &["jobs/parallel"]).await;
+        publish(&app, "work", [Job::new(0)]).await;
+        app.ctx().journal.wait_for_success(0).await;
+        wait_until_settled(&app).await;
+        // Time for the next read to reach the broker, and block there.
+        tokio::time::sleep(ms(500)).await;
+        let began = std::time::Instant::now();
+        app.shutdown().await;
+        began.elapsed() < ms(200)
+    })
+    .await;
 }
 
 async fn a_broker_restart_loses_nothing(mut broker: Broker) {
@@ -265,7 +295,8 @@ async fn one_ceiling_covers_new_and_retried_messages(broker: Broker) {
     assert!(journal.succeeded().last() >= Some(&20), "the retries waited for the backlog");
 }
 
-/// Quick jobs teach the consumer to read ahead. Then one takes seconds.
+/// Quick jobs teach the consumer to read ahead. Then one takes seconds, and what waits behind it
+/// is released after the first of them.
 async fn stall_with_messages_read_ahead(
     broker: &Broker,
     stall_ms: u64,
@@ -281,10 +312,14 @@ async fn stall_with_messages_read_ahead(
     .await;
     app.ctx().journal.pause(false);
     app.ctx().journal.wait_for_runs(301).await;
+    eventually("some of the other 99 to leave the backlog", async || {
+        app.status().await.unwrap()[0].counts.backlog.unwrap() < 99
+    })
+    .await;
     app
 }
 
-async fn a_stuck_replica_hands_back_what_it_has_not_started(broker: Broker) {
+async fn a_stuck_replica_releases_what_it_has_not_started(broker: Broker) {
     let stuck = stall_with_messages_read_ahead(&broker, 600_000).await;
     let tuning = Tuning::patient();
     let idle = start(tuning.connect(&broker.url()).await.unwrap(), &["jobs/email"]).await;
@@ -295,7 +330,7 @@ async fn a_stuck_replica_hands_back_what_it_has_not_started(broker: Broker) {
     assert!(!idle.ctx().journal.started().contains(&300));
 }
 
-async fn a_lone_consumer_keeps_order_through_hand_backs(broker: Broker) {
+async fn a_lone_consumer_keeps_order_through_releases(broker: Broker) {
     let app = stall_with_messages_read_ahead(&broker, 2500).await;
     publish(&app, "orders.created", (400..420).map(Job::new)).await;
     app.ctx().journal.wait_for_runs(420).await;

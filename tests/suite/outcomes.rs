@@ -128,13 +128,19 @@ async fn the_counter_arrives_in_a_header_that_the_handler_does_not_see() {
 }
 
 #[tokio::test]
-async fn a_failure_on_a_bus_that_never_retries_is_rejected() {
+async fn a_bus_that_never_retries_allows_only_one_attempt() {
     let bus = MemoryBus::new()
         .with_capabilities(Capabilities { retries: Retries::None, patterns: false });
+    let Err(refusal) = build(bus.clone(), &["jobs/billing"]).start().await else {
+        panic!("a consumer with three attempts started")
+    };
+    assert_contains!(refusal, "asks for 3 attempts", "never redelivers");
+
     let app = start(bus, &["jobs/email"]).await;
     publish(&app, "orders.created", [Job::new(1).failing(1)]).await;
     app.drain().await;
-    assert_eq!((app.ctx().journal.started(), app.dead("events").unwrap().len()), (vec![1], 1));
+    assert_eq!(app.ctx().journal.started(), [1]);
+    assert_eq!(app.dead("events").unwrap().len(), 1);
 }
 
 #[tokio::test]

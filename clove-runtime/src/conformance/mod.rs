@@ -1,50 +1,52 @@
-//! The test suite that every adapter passes. It runs the checks that the adapter's capabilities call
-//! for, on channels with fresh random names.
+//! The test suite that every adapter passes. It runs the checks that the adapter's `Capabilities`,
+//! `Features` and `Terms` call for, on channels with fresh random names, and reports the rest as
+//! skipped.
 //!
 //! ```
 //! use clove_runtime::{MemoryBus, conformance::Suite};
 //!
 //! # tokio::runtime::Builder::new_current_thread().enable_time().start_paused(true).build().unwrap().block_on(async {
 //! let bus = MemoryBus::new();
-//! Suite::new(|| std::future::ready(Ok(bus.clone()))).run().await.unwrap();
+//! let report = Suite::new(|| std::future::ready(Ok(bus.clone()))).run().await.unwrap();
+//! println!("{report}");
 //! # });
 //! ```
 
-mod dead_letters;
+mod admin;
+mod bench;
+mod checks;
 mod delivery;
 mod durability;
-mod probe;
+mod poison;
+mod release;
+mod replica;
+mod report;
 mod retries;
 
 use std::time::Duration;
-use std::{error, fmt};
 
+use bench::Bench;
+use checks::{CHECKS, Check, Declared};
 use futures_util::future::{BoxFuture, join_all};
-use probe::Bench;
+pub use report::{Failures, Report, Skipped};
 
 use crate::error::catching;
-use crate::{BoxBus, Bus, Capabilities, Result, Retries};
+use crate::{BoxBus, Bus, Result};
 
-type Connect<'a> = dyn Fn() -> BoxFuture<'a, Result<BoxBus>> + Send + Sync + 'a;
-type Check = for<'a, 'b> fn(&'a Bench<'b>) -> BoxFuture<'a, Result<()>>;
+type Hook<'a, T> = Box<dyn Fn() -> BoxFuture<'a, T> + Send + Sync + 'a>;
 
 /// The suite, for one adapter.
 #[must_use]
 pub struct Suite<'a> {
-    connect: Box<Connect<'a>>,
+    connect: Hook<'a, Result<BoxBus>>,
+    interrupt: Option<Hook<'a, ()>>,
     patience: Duration,
     carries_metadata: bool,
 }
 
-macro_rules! checks {
-    ($($module:ident::$check:ident if $condition:expr,)*) => {
-        [$((stringify!($check), $condition, (|bench| Box::pin($module::$check(bench))) as Check)),*]
-    };
-}
-
 impl<'a> Suite<'a> {
     /// Each call of `connect` gives a new bus on the same broker, as another replica would have. Give
-    /// it a lease of a second or so: one check waits for a dead replica's message to come back.
+    /// it a lease of a second or so: some checks wait for a dead replica's message to come back.
     pub fn new<B: Bus, F>(connect: impl Fn() -> F + Send + Sync + 'a) -> Self
     where
         F: Future<Output = Result<B>> + Send + 'a,
@@ -55,6 +57,7 @@ impl<'a> Suite<'a> {
         };
         Self {
             connect: Box::new(connect),
+            interrupt: None,
             patience: Duration::from_secs(20),
             carries_metadata: true,
         }
@@ -72,74 +75,63 @@ impl<'a> Suite<'a> {
         self
     }
 
-    /// Runs the checks side by side, and returns the names of those that ran.
-    pub async fn run(self) -> Result<Vec<&'static str>, Failures> {
-        let bus = (self.connect)()
-            .await
-            .map_err(|error| Failures(vec![("connect", error.to_string())]))?;
-        let Capabilities { retries, patterns } = bus.capabilities();
-        let redelivers = retries != Retries::None;
-        let checks = checks![
-            delivery::messages_arrive_whole_and_in_order if true,
-            delivery::headers_arrive_or_are_refused if true,
-            delivery::every_subscription_gets_every_message if true,
-            delivery::a_later_subscription_starts_at_new_messages if true,
-            delivery::max_in_flight_is_reached_and_kept if true,
-            delivery::a_rejected_message_is_gone if true,
-            delivery::patterns_report_the_concrete_channel if patterns,
-            retries::a_retry_reaches_only_its_subscription if redelivers,
-            retries::a_retry_carries_the_counter_and_the_message if redelivers,
-            retries::a_retry_keeps_its_concrete_channel if redelivers && patterns,
-            retries::a_delay_is_waited_out_and_holds_up_nothing if retries == Retries::Delayed,
-            durability::replicas_share_a_subscription if redelivers,
-            durability::a_slow_handler_keeps_its_message if redelivers,
-            durability::a_restart_loses_and_repeats_nothing if redelivers,
-            durability::a_dead_replicas_message_comes_back if redelivers,
-            dead_letters::dead_letters_are_listed_redriven_and_purged if redelivers,
-        ];
-        let (patience, carries_metadata, bus) = (self.patience, self.carries_metadata, &bus);
-        let connect = &|| -> BoxFuture<'_, _> { (self.connect)() };
-        let running = checks.into_iter().filter(|(_, applies, _)| *applies).map(
-            |(name, _, check)| async move {
-                (name, catching(check(&Bench::new(connect, bus, patience, carries_metadata))).await)
-            },
-        );
-        let results = join_all(running).await;
+    /// `interrupt` breaks every connection to the broker, and returns once new ones can be made. The
+    /// check on reconnecting is skipped without it.
+    pub fn interrupt<F>(mut self, interrupt: impl Fn() -> F + Send + Sync + 'a) -> Self
+    where
+        F: Future<Output = ()> + Send + 'a,
+    {
+        self.interrupt = Some(Box::new(move || Box::pin(interrupt())));
+        self
+    }
+
+    /// Runs the checks side by side, and then those that interrupt the connections.
+    pub async fn run(self) -> Result<Report, Failures> {
+        let failed_to = |step, error: crate::Error| Failures(vec![(step, error.to_string())]);
+        let bus = (self.connect)().await.map_err(|error| failed_to("connect", error))?;
+        let declared = self.declared(&bus).await.map_err(|error| failed_to("subscribe", error))?;
+
+        let mut report = Report::default();
+        let mut together = Vec::new();
+        let mut alone = Vec::new();
+        for check in CHECKS {
+            match check.reason_to_skip(&declared) {
+                Some(reason) => report.skipped.push(Skipped { check: check.name, reason }),
+                None if check.interrupts() => alone.push(self.run_check(check, &bus)),
+                None => together.push(self.run_check(check, &bus)),
+            }
+        }
+        let mut results = join_all(together).await;
+        for check in alone {
+            results.push(check.await);
+        }
         bus.close().await;
 
-        let failed = results
-            .iter()
-            .filter_map(|(name, result)| Some((*name, result.as_ref().err()?.to_string())));
-        match failed.collect::<Vec<_>>() {
-            failures if failures.is_empty() => {
-                Ok(results.into_iter().map(|(name, _)| name).collect())
+        let mut failures = Vec::new();
+        for (name, result) in results {
+            match result {
+                Ok(()) => report.passed.push(name),
+                Err(error) => failures.push((name, error.to_string())),
             }
-            failures => Err(Failures(failures)),
         }
+        if failures.is_empty() { Ok(report) } else { Err(Failures(failures)) }
+    }
+
+    /// Only a source has terms, so this subscribes once.
+    async fn declared(&self, bus: &BoxBus) -> Result<Declared> {
+        let bench = Bench::new(self, bus);
+        let replica = bench.listen(bench.subscription("a", "one")).await?;
+        let terms = replica.terms.clone();
+        replica.stop().await;
+        Ok(Declared {
+            capabilities: bus.capabilities(),
+            features: bus.features(),
+            terms,
+            can_interrupt: self.interrupt.is_some(),
+        })
+    }
+
+    async fn run_check(&self, check: &Check, bus: &BoxBus) -> (&'static str, Result<()>) {
+        (check.name, catching((check.run)(&Bench::new(self, bus))).await)
     }
 }
-
-/// The checks that an adapter failed. It prints as a report.
-pub struct Failures(Vec<(&'static str, String)>);
-
-impl Failures {
-    /// Their names.
-    pub fn checks(&self) -> Vec<&'static str> {
-        self.0.iter().map(|(name, _)| *name).collect()
-    }
-}
-
-impl fmt::Display for Failures {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "the adapter failed {} check(s):", self.0.len())?;
-        self.0.iter().try_for_each(|(name, cause)| write!(f, "\n  {name}: {cause}"))
-    }
-}
-
-impl fmt::Debug for Failures {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Display::fmt(self, f)
-    }
-}
-
-impl error::Error for Failures {}

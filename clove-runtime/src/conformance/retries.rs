@@ -3,7 +3,8 @@
 use std::future::{Ready, ready};
 use std::time::Duration;
 
-use super::probe::{ATTEMPTS, Bench, expect, numbers};
+use super::bench::{Bench, expect};
+use super::replica::{ATTEMPTS, numbers};
 use crate::{Message, Result};
 
 fn always_fail(_: &Message) -> Ready<Result<()>> {
@@ -19,7 +20,7 @@ fn fail_once(message: &Message) -> Ready<Result<()>> {
     }
 }
 
-pub(super) async fn a_retry_reaches_only_its_subscription(bench: &Bench<'_>) -> Result<()> {
+pub(super) async fn a_retry_reaches_only_its_subscription(bench: &Bench<'_, '_>) -> Result<()> {
     let failing = bench.consume(bench.subscription("a", "one"), None, fail_once).await?;
     let bystander = bench.listen(bench.subscription("a", "two")).await?;
     bench.publish("a", 0..1).await?;
@@ -27,12 +28,14 @@ pub(super) async fn a_retry_reaches_only_its_subscription(bench: &Bench<'_>) -> 
     bystander.exactly(1).await.map(drop)
 }
 
-pub(super) async fn a_retry_carries_the_counter_and_the_message(bench: &Bench<'_>) -> Result<()> {
-    let probe = bench.consume(bench.subscription("a", "one"), None, always_fail).await?;
+pub(super) async fn a_retry_carries_the_counter_and_the_message(
+    bench: &Bench<'_, '_>,
+) -> Result<()> {
+    let replica = bench.consume(bench.subscription("a", "one"), None, always_fail).await?;
     let body: &[u8] = b"\xff\0not UTF-8\r\n";
     bench.publisher.publish_raw(bench.channel("a"), body).key("key").header("trace", "é").await?;
 
-    let seen = probe.exactly(ATTEMPTS as usize).await?;
+    let seen = replica.exactly(ATTEMPTS as usize).await?;
     expect(
         "the attempts",
         seen.iter().map(|seen| seen.message.attempt()).collect(),
@@ -53,22 +56,26 @@ pub(super) async fn a_retry_carries_the_counter_and_the_message(bench: &Bench<'_
     Ok(())
 }
 
-pub(super) async fn a_retry_keeps_its_concrete_channel(bench: &Bench<'_>) -> Result<()> {
-    let probe = bench.consume(bench.subscription("a.*", "one"), None, fail_once).await?;
+pub(super) async fn a_retry_keeps_its_concrete_channel(bench: &Bench<'_, '_>) -> Result<()> {
+    let replica = bench.consume(bench.subscription("a.*", "one"), None, fail_once).await?;
     bench.publish("a.x", 0..1).await?;
     expect(
         "the retry's channel",
-        probe.exactly(2).await?[1].message.channel(),
+        replica.exactly(2).await?[1].message.channel(),
         bench.channel("a.x"),
     )
 }
 
-pub(super) async fn a_delay_is_waited_out_and_holds_up_nothing(bench: &Bench<'_>) -> Result<()> {
+pub(super) async fn a_delay_is_waited_out_and_holds_up_nothing(
+    bench: &Bench<'_, '_>,
+) -> Result<()> {
     const DELAY: Duration = Duration::from_secs(2);
-    let probe = bench.consume(bench.subscription("a", "one"), Some(DELAY), fail_once).await?;
-    bench.publish("a", 0..2).await?;
+    let replica = bench.consume(bench.subscription("a", "one"), Some(DELAY), fail_once).await?;
+    bench.publish("a", 0..1).await?;
+    replica.wait_for(1).await?;
+    bench.publish("a", 1..2).await?;
 
-    let seen = probe.exactly(3).await?;
+    let seen = replica.exactly(3).await?;
     expect("the order", numbers(&seen), vec![0, 1, 0])?;
     let waited = seen[2].at - seen[0].at;
     expect(&format!("whether a wait of {waited:?} is at least {DELAY:?}"), waited >= DELAY, true)

@@ -1,54 +1,63 @@
-//! The check for adapters that can show their dead letters.
+//! Checks on dead letters and counts.
 
-use tokio::time::{Instant, sleep};
-
-use super::probe::{ATTEMPTS, Bench, expect};
+use super::bench::{Bench, expect};
+use super::replica::ATTEMPTS;
 use crate::adapter::Subscription;
 use crate::adapter::paging::{self, Action};
 use crate::{DeadLetter, Result};
 
-/// Gives the first letter its fate, and returns all that it was shown. `None` if the bus keeps none.
+/// Applies `action` to the first letter, and returns all the letters.
 async fn visit(
-    bench: &Bench<'_>,
+    bench: &Bench<'_, '_>,
     subscription: Subscription,
-    fate: Action,
-) -> Result<Option<Vec<DeadLetter>>> {
-    let Some(admin) = &bench.publisher.bus().features.admin else { return Ok(None) };
+    action: Action,
+) -> Result<Vec<DeadLetter>> {
     let mut letters = Vec::new();
     let take = |_: &Subscription, letter| {
         letters.push(letter);
         letters.len() == 1
     };
-    paging::pass(&**admin, &[subscription], fate, u64::MAX, take).await?;
-    Ok(Some(letters))
+    paging::pass(bench.admin()?, &[subscription], action, u64::MAX, take).await?;
+    Ok(letters)
 }
 
-async fn wait_for(
-    bench: &Bench<'_>,
+pub(super) async fn wait_for_letters(
+    bench: &Bench<'_, '_>,
     subscription: Subscription,
     count: usize,
 ) -> Result<Vec<DeadLetter>> {
-    let deadline = Instant::now() + bench.patience;
-    loop {
-        let letters = visit(bench, subscription, Action::Keep).await?.unwrap_or_default();
-        if letters.len() == count || Instant::now() > deadline {
-            return expect("the number of dead letters", letters.len(), count).map(|()| letters);
-        }
-        sleep(std::time::Duration::from_millis(50)).await;
-    }
+    let list = || async {
+        let letters = visit(bench, subscription, Action::Keep).await?;
+        expect("the number of dead letters", letters.len(), count)?;
+        Ok(letters)
+    };
+    bench.eventually(list).await
 }
 
-pub(super) async fn dead_letters_are_listed_redriven_and_purged(bench: &Bench<'_>) -> Result<()> {
-    let (ours, theirs) = (bench.subscription("a", "one"), bench.subscription("a", "two"));
+pub(super) async fn counts_tell_an_absent_subscription(bench: &Bench<'_, '_>) -> Result<()> {
+    let admin = bench.admin()?;
+    let subscription = bench.subscription("a", "one");
+    expect("`absent` at first", admin.counts(&subscription).await?.absent, true)?;
+    let neighbour = bench.listen(bench.subscription("a", "two")).await?;
+    wait_for_letters(bench, subscription, 0).await?;
+    expect("`absent` after being looked at", admin.counts(&subscription).await?.absent, true)?;
+    let replica = bench.listen(subscription).await?;
+    expect("`absent` once subscribed", admin.counts(&subscription).await?.absent, false)?;
+    tokio::join!(replica.stop(), neighbour.stop());
+    Ok(())
+}
+
+pub(super) async fn dead_letters_are_listed_redriven_and_purged(
+    bench: &Bench<'_, '_>,
+) -> Result<()> {
+    let ours = bench.subscription("a", "one");
+    let theirs = bench.subscription("a", "two");
     let failing = bench.consume(ours, None, |_| async { Err("on purpose".into()) }).await?;
     let other = bench.consume(theirs, None, |_| async { Err(crate::reject("theirs")) }).await?;
-    if visit(bench, ours, Action::Keep).await?.is_none() {
-        return Ok(());
-    }
     let body: &[u8] = b"\xff\0not UTF-8";
     bench.publisher.publish_raw(bench.channel("a"), body).key("key").header("trace", "é").await?;
 
-    let letter = wait_for(bench, ours, 1).await?.remove(0);
+    let letter = wait_for_letters(bench, ours, 1).await?.remove(0);
     let first = failing.seen()[0].message.clone();
     let reason = "Retries exhausted after 3 attempt(s): on purpose";
     expect(
@@ -83,9 +92,9 @@ pub(super) async fn dead_letters_are_listed_redriven_and_purged(bench: &Bench<'_
         (first.channel(), first.timestamp()),
     )?;
 
-    wait_for(bench, ours, 1).await?;
+    wait_for_letters(bench, ours, 1).await?;
     visit(bench, ours, Action::Purge).await?;
-    wait_for(bench, ours, 0).await?;
-    wait_for(bench, theirs, 1).await?;
+    wait_for_letters(bench, ours, 0).await?;
+    wait_for_letters(bench, theirs, 1).await?;
     other.exactly(1).await.map(drop)
 }
