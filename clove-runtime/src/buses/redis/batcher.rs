@@ -21,17 +21,12 @@ use crate::adapter::Backoff;
 const MAX_BATCH: usize = 256;
 /// Enough to keep Redis busy. With more, the batches are smaller.
 const MAX_IN_FLIGHT: usize = 3;
+const MAX_RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 struct Request {
     command: Cmd,
     deadline: Instant,
     reply: oneshot::Sender<Result<Value, BrokerError>>,
-}
-
-impl Request {
-    fn answer(self, result: Result<Value, BrokerError>) {
-        let _ = self.reply.send(result);
-    }
 }
 
 /// Its task ends when the last clone is dropped.
@@ -43,48 +38,45 @@ pub(super) struct Batcher {
 }
 
 impl Batcher {
-    pub(super) fn for_streams(link: Arc<Link>) -> Self {
-        Self::start(link, Some(FailoverGuard::default()))
-    }
-
-    /// Pub/Sub stores nothing that a failover could lose.
-    pub(super) fn for_pubsub(link: Arc<Link>) -> Self {
-        Self::start(link, None)
-    }
-
-    fn start(link: Arc<Link>, guard: Option<FailoverGuard>) -> Self {
+    /// `guard` is for a bus that stores what it publishes.
+    pub(super) fn start(link: Arc<Link>, guard: Option<FailoverGuard>) -> Self {
         let (requests, queue) = mpsc::unbounded_channel();
         tokio::spawn(Sender { link: Arc::clone(&link), guard }.serve(queue));
         Self { link, requests }
     }
 
-    /// Waits out a reconnect or a failover, up to `deadline`.
-    pub(super) async fn send(&self, command: Cmd, deadline: Instant) -> Result<Value, BrokerError> {
-        if self.link.server().is_cluster() {
-            return Box::pin(self.send_alone(&command, deadline)).await;
-        }
-        let (reply, replied) = oneshot::channel();
-        let _ = self.requests.send(Request { command, deadline, reply });
-        replied.await.unwrap_or_else(|_| {
-            Err(BrokerError::unknown("the runtime that the bus was made on has stopped"))
-        })
-    }
-
-    /// For a cluster, where the commands of a batch would belong to different nodes.
-    async fn send_alone(&self, command: &Cmd, deadline: Instant) -> Result<Value, BrokerError> {
+    /// Sends `command()` until it has had an effect, has failed for good, or is out of time. So it
+    /// waits out a reconnect or a failover.
+    pub(super) async fn send(
+        &self,
+        command: impl Fn() -> Cmd,
+        deadline: Instant,
+    ) -> Result<Value, BrokerError> {
         let mut failures = 0;
         loop {
-            let reply = self.link.send(command, deadline).await;
+            let reply = self.send_once(command(), deadline).await;
             if !reply.as_ref().is_err_and(BrokerError::is_transient) {
                 return reply;
             }
             failures += 1;
-            let pause = retry_pause(failures);
+            let pause = Backoff::RECONNECT.delay(failures).min(MAX_RETRY_PAUSE);
             if Instant::now() + pause >= deadline {
                 return reply;
             }
-            sleep(pause).await;
+            Box::pin(sleep(pause)).await;
         }
+    }
+
+    async fn send_once(&self, command: Cmd, deadline: Instant) -> Result<Value, BrokerError> {
+        // The commands of a batch would belong to different nodes.
+        if self.link.server().is_cluster() {
+            return Box::pin(self.link.send(&command, deadline)).await;
+        }
+        let (reply, replied) = oneshot::channel();
+        let _ = self.requests.send(Request { command, deadline, reply });
+        replied
+            .await
+            .map_err(|_| BrokerError::unknown("the runtime that the bus was made on has stopped"))?
     }
 }
 
@@ -110,64 +102,38 @@ impl Sender {
         }
     }
 
-    /// Answers every request by its own deadline, and sends again those that had no effect.
+    /// Answers every request by its own deadline.
     async fn send_batch(&self, mut batch: Vec<Request>) {
-        let link = &self.link;
         batch.sort_by_key(|request| request.deadline);
         let mut batch = VecDeque::from(batch);
-        let mut last_error = None;
-        for failures in 0.. {
-            let Some(deadline) = batch.back().map(|last| last.deadline) else { return };
-            let unsent = || last_error.clone().unwrap_or_else(|| link.expired_unsent());
-            let connecting = async {
-                if failures > 0 {
-                    sleep(retry_pause(failures)).await;
-                }
-                link.connect(deadline).await
-            };
-            if let Err(error) = expire_during(connecting, &mut batch, unsent).await {
-                expire(&mut batch, unsent);
-                last_error = Some(error);
-                continue;
-            }
-            expire(&mut batch, unsent);
-            // A caller that has given up would not expect its message to appear later.
-            batch.retain(|request| !request.reply.is_closed());
-            last_error = self.send_once(&mut batch).await;
+        let Some(deadline) = batch.back().map(|last| last.deadline) else { return };
+        let unsent = || self.link.expired_unsent();
+        if let Err(error) = expire_during(self.link.connect(deadline), &mut batch, unsent).await {
+            return fail(batch, &error);
         }
-    }
+        expire(&mut batch, unsent);
+        // A caller that has given up would not expect its message to appear later.
+        batch.retain(|request| !request.reply.is_closed());
+        if batch.is_empty() {
+            return;
+        }
 
-    /// Leaves in `batch` the requests to send again, and returns the reason for one of them.
-    async fn send_once(&self, batch: &mut VecDeque<Request>) -> Option<BrokerError> {
-        let deadline = batch.back()?.deadline;
         let sent = batch.len();
         let mut pipeline = Pipeline::with_capacity(sent + 1);
-        for request in batch.iter_mut() {
+        for request in &mut batch {
             pipeline.add_command(std::mem::take(&mut request.command));
         }
         let sending = self.send_pipeline(&mut pipeline, deadline);
-        let replies = expire_during(sending, batch, || self.link.unanswered()).await;
-
-        let answered = sent - batch.len();
-        let mut replies = replies.map(|replies| replies.into_iter().skip(answered));
-        let mut last_error = None;
-        for (request, command) in
-            std::mem::take(batch).into_iter().zip(pipeline.cmd_iter().skip(answered))
-        {
-            let result = match replies.as_mut().map(Iterator::next) {
-                Ok(Some(reply)) => error::check(reply),
-                Ok(None) => Err(BrokerError::unknown("Redis sent too few replies")),
-                Err(error) => Err(error.clone()),
-            };
-            match result {
-                Err(error) if error.is_transient() => {
-                    batch.push_back(Request { command: command.clone(), ..request });
-                    last_error = Some(error);
+        match expire_during(sending, &mut batch, || self.link.unanswered()).await {
+            Ok(replies) if replies.len() == sent => {
+                let expired = sent - batch.len();
+                for (request, reply) in batch.into_iter().zip(replies.into_iter().skip(expired)) {
+                    let _ = request.reply.send(error::check(reply));
                 }
-                result => request.answer(result),
             }
+            Ok(_) => fail(batch, &error::unexpected_reply()),
+            Err(error) => fail(batch, &error),
         }
-        last_error
     }
 
     /// One reply for each command, which may be an error.
@@ -196,11 +162,6 @@ impl Sender {
     }
 }
 
-/// How long a publish waits before it is sent again.
-fn retry_pause(failures: u32) -> Duration {
-    Backoff::RECONNECT.delay(failures).min(Duration::from_millis(250))
-}
-
 /// Runs `work`, and meanwhile fails each request whose deadline passes.
 async fn expire_during<T>(
     work: impl Future<Output = T>,
@@ -221,7 +182,13 @@ async fn expire_during<T>(
 fn expire(batch: &mut VecDeque<Request>, error: impl Fn() -> BrokerError) {
     let now = Instant::now();
     let late = batch.partition_point(|request| request.deadline <= now);
-    for request in batch.drain(..late) {
-        request.answer(Err(error()));
+    if late > 0 {
+        fail(batch.drain(..late), &error());
+    }
+}
+
+fn fail(requests: impl IntoIterator<Item = Request>, error: &BrokerError) {
+    for request in requests {
+        let _ = request.reply.send(Err(error.clone()));
     }
 }

@@ -12,10 +12,21 @@ use super::credentials::Credentials;
 use super::error::{self, ErrorCode};
 use super::script::Script;
 use super::server::{Client, Connection, Purpose, Server};
-use crate::buses::shared::{Reconnecting, with_timeout};
-use crate::{BrokerError, BrokerErrorKind, Error, Result};
+use crate::buses::shared::{Reconnecting, check_durations, with_timeout};
+use crate::{BrokerError, BrokerErrorKind, Error, Result, Tls};
 
-pub(super) const DEFAULT_TIMEOUT: Duration = Duration::from_secs(5);
+/// The options that both buses have.
+pub(super) struct ConnectOptions {
+    pub(super) timeout: Duration,
+    pub(super) tls: Option<Tls>,
+    pub(super) credentials: Option<Credentials>,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self { timeout: Duration::from_secs(5), tls: None, credentials: None }
+    }
+}
 
 /// The connection belongs to the runtime of whichever caller finds it missing.
 pub(super) struct Link {
@@ -30,12 +41,14 @@ impl Link {
     /// Fails if the server cannot be reached or used.
     pub(super) fn open(
         client: Client,
-        credentials: Option<Credentials>,
+        options: ConnectOptions,
         purpose: Purpose,
-        timeout: Duration,
-    ) -> BoxFuture<'static, Result<Self, BrokerError>> {
+    ) -> BoxFuture<'static, Result<Self>> {
         // Boxed, so that the client is compiled here and not in each application.
         Box::pin(async move {
+            let ConnectOptions { timeout, tls, credentials } = options;
+            check_durations(&[("command_timeout", timeout)])?;
+            Tls::refuse_for_own_client(tls.as_ref()).map_err(BrokerError::invalid)?;
             let problem = format!("cannot use {}", client.describe());
             let opening = async {
                 let server = Server::find(client, credentials, purpose, timeout).await?;
@@ -45,7 +58,7 @@ impl Link {
             };
             let opened = with_timeout(timeout, opening).await;
             opened.map_err(|cause| {
-                BrokerError::new(error::kind_of(&cause), problem).with_source(cause)
+                BrokerError::new(error::kind_of(&cause), problem).with_source(cause).into()
             })
         })
     }

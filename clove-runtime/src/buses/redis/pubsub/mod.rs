@@ -12,11 +12,10 @@ use source::PubSubSource;
 
 use super::batcher::Batcher;
 use super::credentials::Credentials;
-use super::link::{DEFAULT_TIMEOUT, Link};
+use super::link::{ConnectOptions, Link};
 use super::server::Purpose;
 use super::{Client, url};
 use crate::adapter::{BoxSource, Features, Outgoing, Source, Subscription, reveal};
-use crate::buses::shared::check_durations;
 use crate::{BoxBus, BrokerError, Bus, Capabilities, PublishError, Result, Retries, Tls};
 
 /// A bus on Redis Pub/Sub. It keeps nothing and never retries, and every replica gets every message.
@@ -60,19 +59,23 @@ impl Bus for RedisPubSub {
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
         let channel = message.channel();
-        let mut command = redis::cmd("PUBLISH");
-        command.arg([&self.options.prefix, channel].concat());
-        if self.options.envelope {
-            command.arg(
-                envelope::wrap(&message).map_err(|cause| PublishError::invalid(channel, cause))?,
-            );
+        let wrapped;
+        let payload = if self.options.envelope {
+            wrapped =
+                envelope::wrap(&message).map_err(|cause| PublishError::invalid(channel, cause))?;
+            wrapped.as_bytes()
         } else if message.headers().is_empty() {
-            command.arg(&message.body()[..]);
+            message.body()
         } else {
             let fix = "Redis Pub/Sub would drop its headers: set `.envelope(true)` on \
                        the bus, or move them into the payload";
             return Err(PublishError::invalid(channel, fix));
-        }
+        };
+        let command = || {
+            let mut command = redis::cmd("PUBLISH");
+            command.arg([&self.options.prefix, channel].concat()).arg(payload);
+            command
+        };
         let sent = self.batcher.send(command, self.link.deadline()).await;
         sent.map(drop).map_err(|error| PublishError::new(channel, error))
     }
@@ -122,15 +125,13 @@ impl fmt::Debug for RedisPubSub {
 #[must_use]
 pub struct RedisPubSubBuilder {
     options: Options,
-    timeout: Duration,
-    tls: Option<Tls>,
-    credentials: Option<Credentials>,
+    connect: ConnectOptions,
 }
 
 impl Default for RedisPubSubBuilder {
     fn default() -> Self {
         let options = Options { prefix: String::new(), envelope: false, capacity: 65_536 };
-        Self { options, timeout: DEFAULT_TIMEOUT, tls: None, credentials: None }
+        Self { options, connect: ConnectOptions::default() }
     }
 }
 
@@ -157,7 +158,7 @@ impl RedisPubSubBuilder {
 
     /// The deadline for connecting, for a publish and for a ping. The default is 5 seconds.
     pub fn command_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.connect.timeout = timeout;
         self
     }
 
@@ -167,31 +168,28 @@ impl RedisPubSubBuilder {
     where
         F: Future<Output = Result<(String, String)>> + Send + 'static,
     {
-        self.credentials = Some(Credentials::new(fetch));
+        self.connect.credentials = Some(Credentials::new(fetch));
         self
     }
 
     /// Certificates for a `rediss://` URL.
     pub fn tls(mut self, tls: Tls) -> Self {
-        self.tls = Some(tls);
+        self.connect.tls = Some(tls);
         self
     }
 
     /// Connects. The [module](crate::redis) lists the forms of URL.
     pub async fn connect(mut self, url: impl AsRef<str>) -> Result<RedisPubSub> {
-        let client = url::open(url.as_ref(), self.tls.take())?;
+        let client = url::open(url.as_ref(), self.connect.tls.take())?;
         self.connect_with(client).await
     }
 
     /// Connects through the application's own `redis::Client` or `SentinelClient`.
     pub async fn connect_with(self, client: impl Into<Client>) -> Result<RedisPubSub> {
-        check_durations(&[("command_timeout", self.timeout)])?;
-        Tls::refuse_for_own_client(self.tls.as_ref()).map_err(BrokerError::invalid)?;
-        let link =
-            Link::open(client.into(), self.credentials, Purpose::PubSub, self.timeout).await?;
+        let link = Link::open(client.into(), self.connect, Purpose::PubSub).await?;
         let link = Arc::new(link);
         Ok(RedisPubSub {
-            batcher: Batcher::for_pubsub(Arc::clone(&link)),
+            batcher: Batcher::start(Arc::clone(&link), None),
             link,
             options: self.options,
         })

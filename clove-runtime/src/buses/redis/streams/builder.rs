@@ -8,7 +8,7 @@ use super::entry::FIELDS;
 use super::trim::Retention;
 use super::{RedisStreams, eviction, keys};
 use crate::buses::redis::credentials::Credentials;
-use crate::buses::redis::link::{DEFAULT_TIMEOUT, Link};
+use crate::buses::redis::link::{ConnectOptions, Link};
 use crate::buses::redis::server::Purpose;
 use crate::buses::redis::{Client, url};
 use crate::{BrokerError, Result, Retries, Tls};
@@ -43,9 +43,7 @@ impl Options {
 #[must_use]
 pub struct RedisStreamsBuilder {
     options: Options,
-    timeout: Duration,
-    tls: Option<Tls>,
-    credentials: Option<Credentials>,
+    connect: ConnectOptions,
     allows_eviction: bool,
 }
 
@@ -64,13 +62,7 @@ impl Default for RedisStreamsBuilder {
             body_field: "d".to_owned(),
             start_at_earliest: false,
         };
-        Self {
-            options,
-            timeout: DEFAULT_TIMEOUT,
-            tls: None,
-            credentials: None,
-            allows_eviction: false,
-        }
+        Self { options, connect: ConnectOptions::default(), allows_eviction: false }
     }
 }
 
@@ -168,7 +160,7 @@ impl RedisStreamsBuilder {
 
     /// The deadline for connecting, for a publish and for any other command. The default is 5 seconds.
     pub fn command_timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.connect.timeout = timeout;
         self
     }
 
@@ -178,31 +170,29 @@ impl RedisStreamsBuilder {
     where
         F: Future<Output = Result<(String, String)>> + Send + 'static,
     {
-        self.credentials = Some(Credentials::new(fetch));
+        self.connect.credentials = Some(Credentials::new(fetch));
         self
     }
 
     /// Certificates for a `rediss://` URL.
     pub fn tls(mut self, tls: Tls) -> Self {
-        self.tls = Some(tls);
+        self.connect.tls = Some(tls);
         self
     }
 
     /// Connects. The [module](crate::redis) lists the forms of URL.
     pub async fn connect(mut self, url: impl AsRef<str>) -> Result<RedisStreams> {
-        let client = url::open(url.as_ref(), self.tls.take())?;
+        let client = url::open(url.as_ref(), self.connect.tls.take())?;
         self.connect_with(client).await
     }
 
     /// Connects through the application's own client.
     pub async fn connect_with(mut self, client: impl Into<Client>) -> Result<RedisStreams> {
         self.check()?;
-        Tls::refuse_for_own_client(self.tls.as_ref()).map_err(BrokerError::invalid)?;
         if self.options.consumer.is_empty() {
             self.options.consumer = default_consumer();
         }
-        let link =
-            Link::open(client.into(), self.credentials, Purpose::Streams, self.timeout).await?;
+        let link = Link::open(client.into(), self.connect, Purpose::Streams).await?;
         if !self.allows_eviction {
             eviction::refuse(&link).await?;
         }
@@ -215,7 +205,6 @@ impl RedisStreamsBuilder {
             ("claim_idle", *claim_idle),
             ("sweep_interval", *sweep_interval),
             ("block_timeout", *block_timeout),
-            ("command_timeout", self.timeout),
         ])?;
         if self.options.max_deliveries == 0 {
             return Err(BrokerError::invalid("`max_deliveries` must be at least 1").into());

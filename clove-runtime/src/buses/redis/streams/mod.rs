@@ -28,6 +28,7 @@ use trim::Trimmer;
 
 use super::batcher::Batcher;
 use super::error;
+use super::failover::FailoverGuard;
 use super::link::Link;
 use super::script::{Script, script};
 use crate::adapter::{BoxSource, Features, Outgoing, Source, Subscription, reveal};
@@ -87,7 +88,7 @@ impl RedisStreams {
 
     fn new(link: Link, options: Options) -> Self {
         let link = Arc::new(link);
-        let batcher = Batcher::for_streams(Arc::clone(&link));
+        let batcher = Batcher::start(Arc::clone(&link), Some(FailoverGuard::default()));
         let shared = Shared {
             trimmer: Trimmer::start(Arc::clone(&link), &options),
             consumer_link: link.another(),
@@ -103,7 +104,7 @@ impl RedisStreams {
         let stream = keys::stream(&options.prefix, message.channel());
         let deadline = self.shared.link.deadline();
         loop {
-            let command = entry::add_command(&stream, &options.body_field, message);
+            let command = || entry::add_command(&stream, &options.body_field, message);
             let reply = self.batcher.send(command, deadline).await;
             // Also after a refusal, since trimming may be what a full server needs.
             self.shared.trim_soon(&stream);
@@ -118,7 +119,7 @@ impl RedisStreams {
     async fn create(&self, stream: &str, deadline: Instant) -> Result<(), BrokerError> {
         let mut command = CREATE.by_source(2);
         command.arg(stream).arg(keys::mark(stream));
-        match self.batcher.send(command, deadline).await {
+        match self.batcher.send(|| command.clone(), deadline).await {
             // Whatever became of the stream, the message was not added.
             Err(error) if error.kind() == BrokerErrorKind::Unknown => {
                 Err(BrokerError::not_sent(error))
