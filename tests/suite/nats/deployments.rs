@@ -107,7 +107,8 @@ async fn a_password_that_stops_working_is_tried_with_pauses() {
     drop(first);
     let listener = tokio::net::TcpListener::bind(("127.0.0.1", port)).await.unwrap();
     let began = std::time::Instant::now();
-    for _ in 0..8 {
+    // Eight for each of the bus's two connections.
+    for _ in 0..16 {
         let (mut client, _) = listener.accept().await.unwrap();
         let mut server = tokio::net::TcpStream::connect(("127.0.0.1", second.port)).await.unwrap();
         tokio::spawn(async move { tokio::io::copy_bidirectional(&mut client, &mut server).await });
@@ -151,4 +152,23 @@ async fn a_leaf_node_reaches_jetstream_by_its_domain() {
     let plain = async_nats::connect(hub.url()).await.unwrap();
     assert_eq!(stream_info(&plain, "CLOVE-DEAD").await["state"]["messages"], 1);
     assert_contains!(connect("other").await.unwrap_err(), "`domain(..)`");
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_failure_to_connect_says_what_kind_it_is() {
+    use BrokerErrorKind::{Invalid, NotSent, Refused, Unknown};
+    let nats = Nats::with_config("authorization { user: app, password: secret }").await;
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    for (url, timeout, kind) in [
+        ("nats://127.0.0.1:port".to_owned(), 20_000, Invalid),
+        (nats.url(), 0, Invalid),
+        (format!("nats://127.0.0.1:{}", free_port()), 20_000, NotSent),
+        (nats.url().replace("//", "//app:wrong@"), 20_000, Refused),
+        (format!("nats://{}", silent.local_addr().unwrap()), 200, Unknown),
+    ] {
+        let error =
+            JetStream::builder().command_timeout(ms(timeout)).connect(url).await.unwrap_err();
+        assert_eq!(error.find().map(BrokerError::kind), Some(kind), "{error}");
+    }
 }

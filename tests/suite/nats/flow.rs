@@ -54,9 +54,10 @@ async fn listing_large_letters_after_small_ones_does_not_overrun_the_connection(
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
 async fn a_retry_is_not_early_after_the_servers_clock_steps_back() {
-    let (nats, _plain) = server().await;
+    // With the application's client, the timers run on the clock that this test moves.
+    let (_nats, own) = server().await;
     let app =
-        start(Tuning::patient().nats().connect(nats.url()).await.unwrap(), &["jobs/delayed"]).await;
+        start(Tuning::patient().nats().connect_with(own).await.unwrap(), &["jobs/delayed"]).await;
     let journal = &app.ctx().journal;
     publish(&app, "work", [Job::new(0).failing(1)]).await;
     journal.wait_for_success(0).await;

@@ -1,6 +1,7 @@
 //! What is particular to JetStream.
 
 mod basics;
+mod bodies;
 mod cluster;
 mod deployments;
 mod flow;
@@ -10,7 +11,7 @@ mod streams;
 use async_nats::Client;
 use clove_runtime::adapter::Subscription;
 use clove_runtime::nats::JetStream;
-use clove_runtime::{Bus, State, Tls};
+use clove_runtime::{BrokerError, BrokerErrorKind, Bus, State, Tls};
 use clove_tests::support::*;
 use clove_tests::{Job, assert_contains};
 use serde_json::{Value, json};

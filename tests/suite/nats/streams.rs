@@ -6,8 +6,11 @@ use futures_util::future::join_all;
 
 use super::*;
 
-async fn backlog(bus: &JetStream, subscription: &Subscription) -> Option<u64> {
-    bus.counts(subscription).await.unwrap().backlog
+async fn backlog(nats: &Nats, subscription: &Subscription) -> Option<u64> {
+    let plain = async_nats::connect(nats.url()).await.unwrap();
+    let list = api(&plain, "CONSUMER.LIST.CLOVE_orders", Value::Null).await;
+    let is_its = |it: &&Value| it["name"].as_str().unwrap().starts_with(subscription.name);
+    list["consumers"].as_array()?.iter().find(is_its)?["num_pending"].as_u64()
 }
 
 async fn fill(plain: &Client, subject: &'static str, count: usize) {
@@ -89,10 +92,10 @@ async fn the_first_application_gets_what_was_kept_and_a_later_one_logs_what_it_s
         app.ctx().journal.wait_for_runs(3).await;
     }
     let other = bus(&nats).await;
-    assert_eq!(backlog(&other, &pattern("orders.>", "tail")).await, Some(3));
+    assert_eq!(backlog(&nats, &pattern("orders.>", "tail")).await, Some(3));
     let later = Subscription::new("orders.created", "later");
     let _source = other.subscribe(&later).await.unwrap();
-    assert_eq!(backlog(&other, &later).await, Some(0));
+    assert_eq!(backlog(&nats, &later).await, Some(0));
     assert_eq!(logs.lines_with("skipped=3").len(), 1);
 }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
-use std::{error, fmt};
 
 use async_nats::connection::State;
 use async_nats::{Client, HeaderMap, Request, RequestErrorKind, Subject};
@@ -16,109 +15,21 @@ use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use crate::Result;
+use super::error::{self, Refusal};
+use crate::{BrokerError, BrokerErrorKind, Result};
 
-/// A stream or consumer that has no leader ignores a question, so it is asked again this often.
-const ASK_AGAIN: Duration = Duration::from_secs(1);
+/// A stream or consumer that has no leader ignores a query, so it is sent again this often.
+const REPEAT_QUERY: Duration = Duration::from_secs(1);
 
-/// JetStream's `err_code`s.
-pub(super) mod reason {
-    pub(in crate::buses::nats) const NO_PEERS: u16 = 10005;
-    pub(in crate::buses::nats) const NO_LEADER: u16 = 10008;
-    pub(in crate::buses::nats) const NO_RESOURCES: u16 = 10023;
-    pub(in crate::buses::nats) const MAX_CONSUMERS: u16 = 10026;
-    pub(in crate::buses::nats) const MAX_STREAMS: u16 = 10027;
-    pub(in crate::buses::nats) const WRONG_LAST_SEQUENCE: u16 = 10071;
-    pub(in crate::buses::nats) const NOT_CLUSTERED: u16 = 10074;
-    pub(in crate::buses::nats) const FILTER_NOT_IN_STREAM: u16 = 10093;
-    pub(in crate::buses::nats) const WORK_QUEUE_TAKEN: u16 = 10100;
-    pub(in crate::buses::nats) const MAX_BYTES_REQUIRED: u16 = 10113;
-    pub(in crate::buses::nats) const NO_TIER: u16 = 10120;
-    pub(in crate::buses::nats) const ID_IN_PROCESS: u16 = 10158;
-    pub(in crate::buses::nats) const SUBJECT_IN_PROCESS: u16 = 10163;
-    pub(in crate::buses::nats) const WRONG_LAST_SEQUENCE_IN_PROCESS: u16 = 10164;
-}
-
-/// Why a request has no result.
-#[derive(Debug)]
-pub(super) enum Fault {
-    /// No stream or consumer has that subject.
-    NoResponders,
-    /// It is over the server's `max_payload`, and was not sent.
-    TooLarge(usize),
-    Refused {
-        code: u16,
-        /// One of [`reason`], or another `err_code`.
-        reason: u16,
-        description: String,
-    },
-    /// A part of the cluster did not answer the server.
-    Unavailable(String),
-    /// It may have taken effect.
-    NoAnswer(String),
-}
-
-impl Fault {
-    pub(super) fn is_not_found(&self) -> bool {
-        matches!(self, Self::Refused { code: 404, .. })
-    }
-
-    pub(super) fn reason(&self) -> Option<u16> {
-        match self {
-            Self::Refused { reason, .. } => Some(*reason),
-            _ => None,
-        }
-    }
-
-    /// Whether the request had no effect, and may work in a moment.
-    pub(super) fn is_transient(&self) -> bool {
-        matches!(self, Self::NoResponders | Self::Unavailable(_))
-            || matches!(self.reason(), Some(reason::NO_LEADER | reason::FILTER_NOT_IN_STREAM))
-    }
-}
-
-impl fmt::Display for Fault {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::NoResponders => {
-                f.write_str("JetStream has no stream or consumer there, or it has no leader")
-            }
-            Self::TooLarge(limit) => write!(
-                f,
-                "it is too large: with its headers it is over the server's `max_payload` of {limit} bytes"
-            ),
-            Self::Refused { description, .. } => write!(f, "JetStream refused: {description}"),
-            Self::Unavailable(text) | Self::NoAnswer(text) => f.write_str(text),
-        }
-    }
-}
-
-impl error::Error for Fault {}
-
+/// One connection to JetStream. Clones share it.
+#[derive(Clone)]
 pub(super) struct Api {
-    pub(super) client: Client,
+    client: Client,
     /// What the subjects of requests begin with.
     prefix: String,
     timeout: Duration,
     /// Locked while a silent connection is being tested.
     probing: Arc<Mutex<()>>,
-}
-
-#[derive(Deserialize)]
-struct Refusal {
-    code: u16,
-    #[serde(default)]
-    err_code: u16,
-    #[serde(default)]
-    description: String,
-}
-
-/// An ordinary subscriber may answer a publish too. This tells a stream's answer from that.
-#[derive(Deserialize)]
-struct Stored {
-    #[serde(rename = "stream")]
-    _stream: IgnoredAny,
-    seq: u64,
 }
 
 impl Api {
@@ -127,8 +38,16 @@ impl Api {
         Self { client, prefix, timeout, probing: Arc::default() }
     }
 
+    pub(super) fn client(&self) -> &Client {
+        &self.client
+    }
+
     pub(super) fn subject(&self, operation: &str) -> String {
         format!("{}.{operation}", self.prefix)
+    }
+
+    pub(super) fn timeout(&self) -> Duration {
+        self.timeout
     }
 
     pub(super) fn deadline(&self) -> Instant {
@@ -136,46 +55,58 @@ impl Api {
     }
 
     pub(super) fn check_connected(&self) -> Result<()> {
-        if self.client.connection_state() == State::Connected {
-            Ok(())
-        } else {
-            Err("the connection to NATS is down".into())
+        if self.client.connection_state() != State::Connected {
+            return Err(BrokerError::not_sent("the connection to NATS is down").into());
         }
+        Ok(())
     }
 
-    /// How many times the client has connected. Whatever was on its way is lost at each change.
+    /// How many times the client has connected.
     pub(super) fn connections(&self) -> u64 {
         self.client.statistics().connects.load(Relaxed)
+    }
+
+    /// Fails if the client has connected again, which loses whatever was on its way.
+    pub(super) fn check_same_connection(&self, connections: u64) -> Result<()> {
+        if connections != self.connections() {
+            return Err(BrokerError::unknown("the connection to NATS was lost").into());
+        }
+        Ok(())
     }
 
     pub(super) async fn call<T: DeserializeOwned>(
         &self,
         operation: &str,
         body: Option<Value>,
-    ) -> Result<T, Fault> {
+    ) -> Result<T> {
         let subject = self.subject(operation);
         let body = Bytes::from(body.map(|body| body.to_string()).unwrap_or_default());
         let deadline = self.deadline();
         let send = || {
             self.request(subject.as_str().into(), Request::new().payload(body.clone()), deadline)
         };
-        let is_question = matches!(operation.split('.').nth(1), None | Some("INFO" | "NAMES"));
+        let is_query = matches!(operation.split('.').nth(1), None | Some("INFO" | "NAMES"));
         let mut requests = FuturesUnordered::from_iter([send()]);
         loop {
             tokio::select! {
                 Some(reply) = requests.next() => match reply.and_then(|reply| parse(&reply)) {
-                    Err(fault) if is_question
-                        && fault.reason() == Some(reason::NO_LEADER)
-                        && Instant::now() + ASK_AGAIN < deadline => {}
-                    Err(Fault::NoAnswer(text)) => {
-                        let hint = format!("If it is up, check that the user may publish to {subject}");
-                        return Err(Fault::NoAnswer(format!("{text}. {hint}")));
+                    Err(error) if is_query
+                        && error::code(&error) == Some(error::NO_LEADER)
+                        && Instant::now() + REPEAT_QUERY < deadline => {}
+                    Err(error) if error::kind(&error) == BrokerErrorKind::Unknown => {
+                        let fix = format!("If it is up, check that the user may publish to {subject}");
+                        return Err(error::with_fix(error, &fix));
                     }
                     answered => return answered,
                 },
-                () = sleep(ASK_AGAIN), if is_question => requests.push(send()),
+                () = sleep(REPEAT_QUERY), if is_query => requests.push(send()),
             }
         }
+    }
+
+    /// Like `call`, for a reply that says only whether it worked.
+    pub(super) async fn command(&self, operation: &str, body: Value) -> Result<()> {
+        self.call::<IgnoredAny>(operation, Some(body)).await.map(drop)
     }
 
     /// Like `call`, with `None` for what does not exist.
@@ -183,9 +114,9 @@ impl Api {
         &self,
         operation: &str,
         body: Option<Value>,
-    ) -> Result<Option<T>, Fault> {
+    ) -> Result<Option<T>> {
         match self.call(operation, body).await {
-            Err(fault) if fault.is_not_found() => Ok(None),
+            Err(error) if error.find::<Refusal>().is_some_and(|it| it.code == 404) => Ok(None),
             found => found.map(Some),
         }
     }
@@ -197,73 +128,55 @@ impl Api {
         headers: Option<HeaderMap>,
         body: Bytes,
         deadline: Instant,
-    ) -> Result<u64, Fault> {
+    ) -> Result<u64> {
+        /// An ordinary subscriber may answer a publish too, but not with these fields.
+        #[derive(Deserialize)]
+        struct PubAck {
+            #[serde(rename = "stream")]
+            _stream: IgnoredAny,
+            seq: u64,
+        }
         let mut request = Request::new().payload(body);
         request.headers = headers;
-        let stored: Stored = parse(&self.request(subject.into(), request, deadline).await?)?;
+        let stored: PubAck = parse(&self.request(subject.into(), request, deadline).await?)?;
         // NATS 2.10 answers as for a duplicate, with no sequence, where later releases refuse.
         if stored.seq == 0 {
             let description = "an earlier write with this id was not stored".to_owned();
-            return Err(Fault::Refused { code: 409, reason: reason::ID_IN_PROCESS, description });
+            let refusal = Refusal { code: 409, err_code: error::ID_IN_PROCESS, description };
+            return Err(refusal.into_error());
         }
         Ok(stored.seq)
     }
 
-    /// Sends each of these to a delivery's ack subject. A consumer takes them in order, so its answer to
-    /// the last covers all.
-    pub(super) async fn signal(&self, signals: Vec<(Subject, Bytes)>) -> Result<(), Fault> {
-        let (deadline, connections, mut signals) =
-            (self.deadline(), self.connections(), signals.into_iter());
-        let Some((last_subject, last)) = signals.next_back() else { return Ok(()) };
-        let consumer = super::wire::consumer_of(&last_subject);
-        let sending = async {
-            for (subject, signal) in signals {
-                self.client
-                    .publish(subject, signal)
-                    .await
-                    .map_err(|error| Fault::NoAnswer(error.to_string()))?;
-            }
-            Ok(())
-        };
-        timeout_at(deadline, sending).await.map_err(|_| self.silence())??;
-        match self.request(last_subject, Request::new().payload(last), deadline).await {
-            _ if connections != self.connections() => {
-                Err(Fault::NoAnswer("the connection to NATS was lost".to_owned()))
-            }
-            Err(Fault::NoResponders) => self.unless_gone(&consumer.unwrap_or_default()).await,
-            answered => answered.map(drop),
-        }
-    }
-
-    /// A consumer that is gone waits for no ack. One that is electing a leader must be told again.
-    async fn unless_gone(&self, consumer: &str) -> Result<(), Fault> {
-        let info = self.find::<IgnoredAny>(&format!("CONSUMER.INFO.{consumer}"), None).await?;
-        info.map_or(Ok(()), |_| Err(Fault::NoResponders))
-    }
-
-    async fn request(
+    /// Fails as `NotSent` if nothing listens on the subject, and as `Invalid` if it is too large.
+    pub(super) async fn request(
         &self,
         subject: Subject,
         request: Request,
         deadline: Instant,
-    ) -> Result<Bytes, Fault> {
+    ) -> Result<Bytes> {
         let connections = self.connections();
-        let reply =
-            timeout_at(deadline, self.client.send_request(subject, request.timeout(None))).await;
-        match reply.map(|reply| reply.map_err(|error| (error.kind(), error))) {
-            Ok(Ok(message)) => Ok(message.payload),
-            Ok(Err((RequestErrorKind::NoResponders, _))) => Err(Fault::NoResponders),
-            Ok(Err((RequestErrorKind::MaxPayloadExceeded, _))) => {
-                Err(Fault::TooLarge(self.client.max_payload()))
-            }
-            Ok(Err((_, error))) => {
-                Err(Fault::NoAnswer(format!("the request to NATS failed: {error}")))
-            }
+        let sending = self.client.send_request(subject, request.timeout(None));
+        let cause = match timeout_at(deadline, sending).await {
+            Ok(Ok(reply)) => return Ok(reply.payload),
+            Ok(Err(cause)) => cause,
             Err(_) => {
                 self.reconnect_if_silent(connections);
-                Err(self.silence())
+                let text = format!("NATS did not answer within {:?}", self.timeout);
+                return Err(BrokerError::unknown(text).into());
             }
-        }
+        };
+        let error = match cause.kind() {
+            RequestErrorKind::NoResponders => BrokerError::not_sent(
+                "JetStream has no stream or consumer there, or it has no leader",
+            ),
+            RequestErrorKind::MaxPayloadExceeded => BrokerError::invalid(format_args!(
+                "it is too large: with its headers it is over the server's `max_payload` of {} bytes",
+                self.client.max_payload()
+            )),
+            _ => BrokerError::unknown("the request to NATS failed"),
+        };
+        Err(error.with_source(cause).into())
     }
 
     /// The client takes minutes to notice a dead link. One slow stream is no reason to drop a live one.
@@ -272,7 +185,8 @@ impl Api {
             return;
         }
         let Ok(probing) = Arc::clone(&self.probing).try_lock_owned() else { return };
-        let (client, limit) = (self.client.clone(), self.timeout);
+        let client = self.client.clone();
+        let limit = self.timeout;
         tokio::spawn(async move {
             // The server itself answers at once that nobody listens there.
             if timeout(limit / 2, client.request(client.new_inbox(), Bytes::new())).await.is_err() {
@@ -281,22 +195,16 @@ impl Api {
             drop(probing);
         });
     }
-
-    fn silence(&self) -> Fault {
-        Fault::NoAnswer(format!("NATS did not answer within {:?}", self.timeout))
-    }
 }
 
-fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<T, Fault> {
+fn parse<T: DeserializeOwned>(reply: &[u8]) -> Result<T> {
     #[derive(Deserialize)]
     struct Failed {
         error: Refusal,
     }
-    if let Ok(Failed { error: Refusal { code, err_code, description } }) =
-        serde_json::from_slice(reply)
-    {
-        return Err(Fault::Refused { code, reason: err_code, description });
+    if let Ok(Failed { error }) = serde_json::from_slice(reply) {
+        return Err(error.into_error());
     }
     serde_json::from_slice(reply)
-        .map_err(|_| Fault::NoAnswer("something other than JetStream answered".to_owned()))
+        .map_err(|_| BrokerError::unknown("something other than JetStream answered").into())
 }

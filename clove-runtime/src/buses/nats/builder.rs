@@ -1,17 +1,18 @@
 //! The options of [`JetStream`].
 
-use std::sync::Arc;
 use std::time::Duration;
 
-use async_nats::{Client, ConnectOptions, ServerAddr};
-use percent_encoding::percent_decode_str;
+use async_nats::Client;
+use serde::de::IgnoredAny;
 
-use super::api::{Api, Fault};
-use super::trim::{self, Retention};
-use super::{JetStream, Shared};
-use crate::Result;
-use crate::adapter::{Backoff, Tls};
-use crate::buses::shared::{check_durations, with_timeout};
+use super::JetStream;
+use super::api::Api;
+use super::dialer::Dialer;
+use super::error::{self, invalid};
+use super::trim::Retention;
+use crate::adapter::Tls;
+use crate::buses::shared::check_durations;
+use crate::{BrokerErrorKind, Result};
 
 pub(super) struct Options {
     pub(super) prefix: String,
@@ -25,7 +26,20 @@ pub(super) struct Options {
     pub(super) start_at_earliest: bool,
     pub(super) ack_wait: Duration,
     pub(super) max_deliveries: u32,
-    pub(super) timeout: Duration,
+    timeout: Duration,
+}
+
+impl Options {
+    pub(super) fn api(&self, client: Client) -> Api {
+        Api::new(client, self.domain.as_deref(), self.timeout)
+    }
+
+    fn check(&self) -> Result<()> {
+        if self.max_deliveries == 0 || self.replicas == Some(0) {
+            return Err(invalid("`max_deliveries` and `replicas` must be at least 1"));
+        }
+        check_durations(&[("ack_wait", self.ack_wait), ("command_timeout", self.timeout)])
+    }
 }
 
 impl Default for Options {
@@ -122,7 +136,7 @@ impl JetStreamBuilder {
         self
     }
 
-    /// How often a message is handed over without a verdict, as when it kills its process, before it
+    /// How often a message is delivered without a verdict, as when it kills its process, before it
     /// is dead-lettered. The default is 10. A last delivery runs alone, so with 1 every delivery does.
     pub fn max_deliveries(mut self, deliveries: u32) -> Self {
         self.options.max_deliveries = deliveries;
@@ -143,90 +157,39 @@ impl JetStreamBuilder {
 
     /// Connects to `nats://[user:password@ | token@]host[:port]`, or to several such URLs with commas
     /// between them. For other credentials, make a client and use [`connect_with`](Self::connect_with).
-    pub async fn connect(mut self, url: impl AsRef<str>) -> Result<JetStream> {
-        let servers: Result<Vec<ServerAddr>, _> =
-            url.as_ref().split(',').map(|url| url.trim().parse()).collect();
-        let servers = servers.map_err(|_| "the NATS URL is not valid: write `nats://user:password@host:4222`, with the password percent-encoded")?;
-        let (first, timeout) = (&servers[0], self.options.timeout);
-        let place = format!("NATS at {}:{}", first.host(), first.port());
-        let decoded = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
-        let mut options = match (first.username().map(decoded), first.password().map(decoded)) {
-            (Some(user), Some(password)) => ConnectOptions::with_user_and_password(user, password),
-            (Some(token), None) => ConnectOptions::with_token(token),
-            (None, _) => ConnectOptions::new(),
-        };
-        let is_secure = servers.iter().any(ServerAddr::tls_required);
-        let tls = Tls::for_url(self.tls.take(), is_secure, "tls")?.unwrap_or_default();
-        // A server can demand TLS whatever the URL says. The client's own settings would then install a
-        // `rustls` provider for the whole process, or panic if there are two to choose from.
-        options = options.tls_client_config(tls.client_config()?);
-        if !is_secure {
-            options = options.tls_optional();
-        }
-        let options = options.name("clove").connection_timeout(timeout).reconnect_delay_callback(
-            |attempts| match attempts {
-                0 | 1 => Duration::ZERO,
-                _ => Backoff::RECONNECT.delay(attempts.try_into().unwrap_or(u32::MAX)),
-            },
-        );
-        // The client logs its addresses.
-        let without_login = |server: &ServerAddr| {
-            let mut url = server.clone().into_inner();
-            let _ = (url.set_username(""), url.set_password(None));
-            ServerAddr::from_url(url)
-        };
-        let servers = servers.iter().map(without_login).collect::<Result<Vec<_>, _>>()?;
-        let client = with_timeout(timeout, Box::pin(options.connect(servers))).await;
-        self.open(client.map_err(|cause| format!("cannot reach {place}: {cause}"))?, true).await
+    pub async fn connect(self, url: impl AsRef<str>) -> Result<JetStream> {
+        self.options.check()?;
+        let dialer = Dialer::new(url.as_ref(), self.tls, self.options.timeout)?;
+        let client = dialer.connect().await?;
+        open(client, self.options, Some(dialer)).await
     }
 
-    /// Uses the application's own client. Clove makes it reconnect when it stops answering, and does
-    /// not close it.
+    /// Uses the application's own client for everything. Clove makes it reconnect when it stops
+    /// answering, and does not close it. Leases are renewed only while the client's runtime runs, so
+    /// if handlers can block every thread, make the client on a runtime of its own.
     pub async fn connect_with(self, client: Client) -> Result<JetStream> {
-        Tls::refuse_for_own_client(self.tls.as_ref())?;
-        self.open(client, false).await
+        self.options.check()?;
+        Tls::refuse_for_own_client(self.tls.as_ref()).map_err(invalid)?;
+        open(client, self.options, None).await
     }
+}
 
-    async fn open(self, client: Client, owns_client: bool) -> Result<JetStream> {
-        let options = self.options;
-        check_durations(&[("ack_wait", options.ack_wait), ("command_timeout", options.timeout)])?;
-        if options.max_deliveries == 0 || options.replicas == Some(0) {
-            return Err("`max_deliveries` and `replicas` must be at least 1".into());
-        }
-        if !client.is_server_compatible(2, 9, 0) {
-            return Err(format!(
-                "the server is NATS {}, and Clove needs 2.9 or later: upgrade it",
-                client.server_info().version
-            )
-            .into());
-        }
-        let api = Api::new(client, options.domain.as_deref(), options.timeout);
-        match (api.call::<serde::de::IgnoredAny>("INFO", None).await, &options.domain) {
-            (Ok(_), _) => {}
-            (Err(Fault::NoResponders), None) => {
-                return Err(
-                    "the server has no JetStream: start it with `-js`, or name a `domain(..)`"
-                        .into(),
-                );
+async fn open(client: Client, options: Options, dialer: Option<Dialer>) -> Result<JetStream> {
+    if !client.is_server_compatible(2, 9, 0) {
+        return Err(invalid(format_args!(
+            "the server is NATS {}, and Clove needs 2.9 or later: upgrade it",
+            client.server_info().version
+        )));
+    }
+    let api = options.api(client);
+    match api.call::<IgnoredAny>("INFO", None).await {
+        Ok(_) => Ok(JetStream::new(api, options, dialer)),
+        Err(error) if error::kind(&error) != BrokerErrorKind::NotSent => Err(error),
+        Err(_) => Err(invalid(match options.domain {
+            Some(domain) => format!("no JetStream has the domain {domain:?}: correct `domain(..)`"),
+            None => {
+                "the server has no JetStream: start it with `-js`, or name a `domain(..)`".into()
             }
-            (Err(Fault::NoResponders), Some(domain)) => {
-                return Err(format!(
-                    "no JetStream has the domain {domain:?}: correct `domain(..)`"
-                )
-                .into());
-            }
-            (Err(fault), _) => return Err(fault.into()),
-        }
-        let bus = Arc::new(Shared {
-            api,
-            options,
-            owns_client,
-            known_subjects: Default::default(),
-            stream_locks: Default::default(),
-            subscribing: Default::default(),
-            trimmer: Default::default(),
-        });
-        trim::spawn(&bus);
-        Ok(JetStream(bus))
+        })),
     }
 }

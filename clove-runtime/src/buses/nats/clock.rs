@@ -47,11 +47,6 @@ impl ServerClock {
             *last = Some(Reading { sequence, stored, seen_at: Instant::now() });
         }
     }
-
-    /// A stream that is made again starts its sequence again.
-    pub(super) fn reset(&self) {
-        *self.0.lock() = None;
-    }
 }
 
 #[cfg(test)]

@@ -5,10 +5,13 @@ use std::time::Duration;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::api::{Fault, reason};
+use super::api::Api;
+use super::builder::Options;
+use super::error::{self, invalid};
 use super::names::{Lane, Names};
-use super::{DECLARE_FIX, Shared, settings};
-use crate::Result;
+use super::streams::Streams;
+use super::{DECLARE_FIX, settings};
+use crate::{BrokerErrorKind, Result};
 
 #[derive(Deserialize)]
 pub(super) struct ConsumerInfo {
@@ -26,6 +29,35 @@ pub(super) struct Sequence {
 }
 
 impl ConsumerInfo {
+    pub(super) async fn fetch(api: &Api, stream: &str, name: &str) -> Result<Option<Self>> {
+        api.find(&format!("CONSUMER.INFO.{stream}.{name}"), None).await
+    }
+
+    /// All of a stream's consumers, whoever made them.
+    pub(super) async fn list(api: &Api, stream: &str) -> Result<Vec<Self>> {
+        #[derive(Deserialize)]
+        struct Page {
+            total: usize,
+            consumers: Option<Vec<ConsumerInfo>>,
+            /// On a cluster, those that did not answer.
+            #[serde(default)]
+            missing: Vec<String>,
+        }
+        let mut consumers = Vec::new();
+        loop {
+            let request = json!({ "offset": consumers.len() });
+            let page: Page = api.call(&format!("CONSUMER.LIST.{stream}"), Some(request)).await?;
+            let listed = page.consumers.unwrap_or_default();
+            if !page.missing.is_empty() || (listed.is_empty() && consumers.len() < page.total) {
+                return Err(error::unavailable(format!("a consumer on {stream:?} has no leader")));
+            }
+            consumers.extend(listed);
+            if consumers.len() >= page.total {
+                return Ok(consumers);
+            }
+        }
+    }
+
     pub(super) fn ack_wait(&self) -> Option<Duration> {
         self.config["ack_wait"].as_u64().map(Duration::from_nanos)
     }
@@ -54,107 +86,78 @@ pub(super) enum Start {
     After(u64),
 }
 
-impl Shared {
-    pub(super) async fn consumer_info(
-        &self,
-        stream: &str,
-        name: &str,
-    ) -> Result<Option<ConsumerInfo>> {
-        Ok(self.api.find(&format!("CONSUMER.INFO.{stream}.{name}"), None).await?)
-    }
+/// One subscription's consumers.
+pub(super) struct Consumers<'a> {
+    api: &'a Api,
+    options: &'a Options,
+    names: &'a Names,
+}
 
-    /// All of a stream's consumers, whoever made them.
-    pub(super) async fn consumers(&self, stream: &str) -> Result<Vec<ConsumerInfo>> {
-        #[derive(Deserialize)]
-        struct Page {
-            total: usize,
-            consumers: Option<Vec<ConsumerInfo>>,
-            /// On a cluster, those that did not answer.
-            #[serde(default)]
-            missing: Vec<String>,
-        }
-        let mut consumers = Vec::new();
-        loop {
-            let request = json!({ "offset": consumers.len() });
-            let page: Page =
-                self.api.call(&format!("CONSUMER.LIST.{stream}"), Some(request)).await?;
-            let listed = page.consumers.unwrap_or_default();
-            if !page.missing.is_empty() || (listed.is_empty() && consumers.len() < page.total) {
-                return Err(
-                    Fault::Unavailable(format!("a consumer on {stream:?} has no leader")).into()
-                );
-            }
-            consumers.extend(listed);
-            if consumers.len() >= page.total {
-                return Ok(consumers);
-            }
-        }
+impl<'a> Consumers<'a> {
+    pub(super) fn new(streams: &'a Streams, names: &'a Names) -> Self {
+        Self { api: streams.api(), options: streams.options(), names }
     }
 
     /// The lane's consumer, checked. `None` if Clove is to create it.
-    pub(super) async fn existing_consumer(
-        &self,
-        stream: &str,
-        names: &Names,
-        lane: Lane,
-    ) -> Result<Option<ConsumerInfo>> {
-        let name = names.consumer(lane);
-        let Some(existing) = self.consumer_info(stream, &name).await? else {
+    pub(super) async fn existing(&self, stream: &str, lane: Lane) -> Result<Option<ConsumerInfo>> {
+        let name = self.names.consumer(lane);
+        let Some(existing) = ConsumerInfo::fetch(self.api, stream, &name).await? else {
             if self.options.declare {
                 return Ok(None);
             }
-            return Err(
-                format!("the stream {stream:?} has no consumer {name:?}: {DECLARE_FIX}").into()
-            );
+            return Err(invalid(format!(
+                "the stream {stream:?} has no consumer {name:?}: {DECLARE_FIX}"
+            )));
         };
-        let mut flaw = settings::consumer_flaw(&existing.config, &names.subject(lane), lane);
+        let mut problem =
+            settings::consumer_problem(&existing.config, &self.names.subject(lane), lane);
         if settings::expires(&existing.config) && !self.options.allow_message_loss {
-            flaw = Some(
+            problem = Some(
                 "has an `inactive_threshold`, so a stop would delete it with its position"
                     .to_owned(),
             );
         }
-        match flaw {
-            Some(flaw) => {
-                Err(format!("the consumer {name:?} on {stream:?} {flaw}: correct it, or delete it")
-                    .into())
-            }
+        match problem {
+            Some(problem) => Err(invalid(format!(
+                "the consumer {name:?} on {stream:?} {problem}: correct it, or delete it"
+            ))),
             None => Ok(Some(existing)),
         }
     }
 
     /// Finds the lane's consumer and brings its `ack_wait` up to date, or creates it.
-    pub(super) async fn consumer(
+    pub(super) async fn declare(
         &self,
         stream: &str,
-        names: &Names,
         lane: Lane,
         start: Start,
     ) -> Result<ConsumerInfo> {
-        match self.existing_consumer(stream, names, lane).await? {
-            None => self.create_consumer(stream, names, lane, start, "").await,
+        match self.existing(stream, lane).await? {
+            None => self.create(stream, lane, start, "").await,
             Some(existing)
                 if self.options.declare && existing.ack_wait() != Some(self.options.ack_wait) =>
             {
                 let name = &existing.name;
-                Ok(self.put_consumer(stream, name, &names.subject(lane), existing.config).await.map_err(|fault| {
-                    format!("the `ack_wait` of the consumer {name:?} on {stream:?} cannot be changed: {fault}")
-                })?)
+                let updated = self.put(stream, lane, existing.config).await;
+                updated.map_err(|error| {
+                    error.context(format_args!(
+                        "the `ack_wait` of the consumer {name:?} on {stream:?} cannot be changed"
+                    ))
+                })
             }
             Some(existing) => Ok(existing),
         }
     }
 
-    pub(super) async fn create_consumer(
+    pub(super) async fn create(
         &self,
         stream: &str,
-        names: &Names,
         lane: Lane,
         start: Start,
         description: &str,
     ) -> Result<ConsumerInfo> {
-        let name = names.consumer(lane);
-        let filter = names.subject(lane);
+        let name = self.names.consumer(lane);
+        let filter = self.names.subject(lane);
         // Every waiting retry counts as unacked, so there is no cap on those.
         let mut config = json!({
             "durable_name": name, "description": description, "filter_subject": filter,
@@ -168,55 +171,46 @@ impl Shared {
                 config["opt_start_seq"] = (sequence + 1).into();
             }
         }
-        let fault = match self.put_consumer(stream, &name, &filter, config).await {
+        let error = match self.put(stream, lane, config).await {
             Ok(created) => return Ok(created),
-            Err(fault) => fault,
+            Err(error) => error,
         };
         // Another process may have just made it.
-        if let Some(existing) = self.existing_consumer(stream, names, lane).await? {
+        if let Some(existing) = self.existing(stream, lane).await? {
             return Ok(existing);
         }
-        let remedy = match fault.reason() {
-            _ if fault.is_transient() => return Err(fault.into()),
-            Some(reason::MAX_CONSUMERS) => {
-                ". Raise `max_consumers` for the stream or the account: each subscription needs one consumer \
-                 on its channel's stream, and three on CLOVE-RETRY"
+        let error =
+            error.context(format_args!("the consumer {name:?} cannot be created on {stream:?}"));
+        let fix = match error::code(&error) {
+            Some(error::MAX_CONSUMERS) => {
+                "Raise `max_consumers` for the stream or the account: each subscription needs one \
+                 consumer on its channel's stream, and three on CLOVE-RETRY"
             }
-            Some(reason::WORK_QUEUE_TAKEN) => {
-                ". A work queue serves one subscription for each subject: use a stream with `retention: limits`"
+            Some(error::WORK_QUEUE_TAKEN) => {
+                "A work queue serves one subscription for each subject: use a stream with \
+                 `retention: limits`"
             }
-            _ => "",
+            _ => return Err(error),
         };
-        Err(format!("the consumer {name:?} cannot be created on {stream:?}: {fault}{remedy}")
-            .into())
+        Err(error::with_fix(error, fix))
     }
 
-    async fn put_consumer(
-        &self,
-        stream: &str,
-        name: &str,
-        filter: &str,
-        mut config: Value,
-    ) -> Result<ConsumerInfo, Fault> {
+    async fn put(&self, stream: &str, lane: Lane, mut config: Value) -> Result<ConsumerInfo> {
         config["ack_wait"] = (self.options.ack_wait.as_nanos() as u64).into();
         let request = Some(json!({ "stream_name": stream, "config": config }));
-        match self
-            .api
-            .call(&format!("CONSUMER.CREATE.{stream}.{name}.{filter}"), request.clone())
-            .await
-        {
-            // A user may be permitted only the older subject, and the server then says nothing.
-            Err(silence @ Fault::NoAnswer(_)) => {
-                match self
-                    .api
-                    .call(&format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"), request)
-                    .await
-                {
-                    Err(Fault::NoAnswer(_)) => Err(silence),
-                    answered => answered,
-                }
-            }
-            answered => answered,
+        let name = self.names.consumer(lane);
+        let operation = format!("CONSUMER.CREATE.{stream}.{name}.{}", self.names.subject(lane));
+        let answer = self.api.call(&operation, request.clone()).await;
+        if !is_silence(&answer) {
+            return answer;
         }
+        // A user may be permitted only the older subject, and the server then says nothing.
+        let operation = format!("CONSUMER.DURABLE.CREATE.{stream}.{name}");
+        let older_answer = self.api.call(&operation, request).await;
+        if is_silence(&older_answer) { answer } else { older_answer }
     }
+}
+
+fn is_silence(answer: &Result<ConsumerInfo>) -> bool {
+    answer.as_ref().is_err_and(|error| error::kind(error) == BrokerErrorKind::Unknown)
 }

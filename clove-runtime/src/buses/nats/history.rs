@@ -4,11 +4,12 @@
 //! consumes it, in all of its subscriptions there. Any other starts at new messages.
 
 use serde::{Deserialize, Serialize};
+use tokio::sync::Mutex;
 
-use super::consumers::{ConsumerInfo, Start};
+use super::consumers::{ConsumerInfo, Consumers, Start};
 use super::names::{self, Lane, Names};
-use super::streams::StreamInfo;
-use super::{Shared, subjects};
+use super::streams::{StreamInfo, Streams};
+use super::{error, subjects};
 use crate::Result;
 use crate::adapter::Subscription;
 use crate::buses::shared::stable_hash;
@@ -34,16 +35,23 @@ impl Claim {
         serde_json::from_str(description).unwrap_or_default()
     }
 
-    pub(super) fn has_skips(&self) -> bool {
-        !self.skip.is_empty()
-    }
-
     pub(super) fn skips(&self, subject: &str, sequence: u64) -> bool {
         sequence <= self.skip_through && subjects::list_covers(&self.skip, subject)
     }
 }
 
-impl Shared {
+/// Creates consumers on the channels' streams, each at its right start.
+pub(super) struct History<'a> {
+    streams: &'a Streams,
+    /// Held while a subscription's start is decided and its consumer is created.
+    turn: &'a Mutex<()>,
+}
+
+impl<'a> History<'a> {
+    pub(super) fn new(streams: &'a Streams, turn: &'a Mutex<()>) -> Self {
+        Self { streams, turn }
+    }
+
     /// Creates the subscription's consumer on its channel's stream, if it has none. If that is the
     /// first on a subject, the rest of the application's there are created before it.
     pub(super) async fn create_subscription(
@@ -51,15 +59,16 @@ impl Shared {
         stream: &StreamInfo,
         subscription: &Subscription,
     ) -> Result<()> {
-        let names = Names::new(&self.options, subscription);
-        if self.existing_consumer(stream.name(), &names, Lane::Main).await?.is_some() {
+        let names = Names::new(self.streams.options(), subscription);
+        if Consumers::new(self.streams, &names).existing(stream.name(), Lane::Main).await?.is_some()
+        {
             return Ok(());
         }
         if !stream.is_marked() {
             return self.create_later(stream, &names).await;
         }
-        let _turn = self.subscribing.lock().await;
-        let consumers = self.consumers(stream.name()).await?;
+        let _turn = self.turn.lock().await;
+        let consumers = ConsumerInfo::list(self.streams.api(), stream.name()).await?;
         let exists =
             |names: &Names| consumers.iter().any(|it| it.name == names.consumer(Lane::Main));
         if exists(&names) {
@@ -83,14 +92,16 @@ impl Shared {
     }
 
     async fn create_first(&self, names: &Names, application: &str, taken: &[String]) -> Result<()> {
-        let stream = self.stream_for(&names.filter).await?;
+        let stream = self.streams.find_or_create(&names.filter).await?;
         let mut claim = Claim { application: application.to_owned(), ..Claim::default() };
         let mut start = Start::After(0);
         let taken: Vec<_> =
             taken.iter().filter(|it| subjects::overlap(it, &names.filter)).cloned().collect();
-        if !taken.is_empty() && !self.options.start_at_earliest {
-            let counted = self.stream_info(stream.name(), Some(&names.filter)).await?;
-            let state = counted.ok_or("the stream was deleted")?.state;
+        if !taken.is_empty() && !self.streams.options().start_at_earliest {
+            let counted =
+                StreamInfo::fetch_counting(self.streams.api(), stream.name(), &names.filter)
+                    .await?;
+            let state = counted.ok_or_else(|| error::unavailable("the stream was deleted"))?.state;
             let (skipped, kept): (Vec<_>, Vec<_>) = state
                 .subjects
                 .iter()
@@ -108,20 +119,27 @@ impl Shared {
             claim.skip.pop();
         }
         let description = serde_json::to_string(&claim)?;
-        self.create_consumer(stream.name(), names, Lane::Main, start, &description).await.map(drop)
+        Consumers::new(self.streams, names)
+            .create(stream.name(), Lane::Main, start, &description)
+            .await
+            .map(drop)
     }
 
     async fn create_later(&self, stream: &StreamInfo, names: &Names) -> Result<()> {
         // A work queue holds only what nobody has handled, and allows no other start.
-        if self.options.start_at_earliest || stream.config["retention"] == "workqueue" {
-            return self
-                .create_consumer(stream.name(), names, Lane::Main, Start::After(0), "")
+        if self.streams.options().start_at_earliest || stream.config["retention"] == "workqueue" {
+            return Consumers::new(self.streams, names)
+                .create(stream.name(), Lane::Main, Start::After(0), "")
                 .await
                 .map(drop);
         }
         // The server does not count a stream that has very many subjects.
-        let counted = self.stream_info(stream.name(), Some(&names.filter)).await.unwrap_or(None);
-        self.create_consumer(stream.name(), names, Lane::Main, Start::New, "").await?;
+        let counted = StreamInfo::fetch_counting(self.streams.api(), stream.name(), &names.filter)
+            .await
+            .unwrap_or(None);
+        Consumers::new(self.streams, names)
+            .create(stream.name(), Lane::Main, Start::New, "")
+            .await?;
         log_skipped(names, counted.map_or(0, |it| it.state.subjects.values().sum()));
         Ok(())
     }
@@ -130,10 +148,10 @@ impl Shared {
     fn overlapping_siblings(&self, subscription: &Subscription) -> Vec<Names> {
         let mut others: Vec<_> = (subscription.siblings.iter())
             .filter(|it| !it.is_same(subscription))
-            .filter(|it| names::subject(&self.options, it.channel, it.pattern).is_ok())
-            .map(|it| Names::new(&self.options, it))
+            .filter(|it| names::subject(self.streams.options(), it.channel, it.pattern).is_ok())
+            .map(|it| Names::new(self.streams.options(), it))
             .collect();
-        let mut found = vec![Names::new(&self.options, subscription)];
+        let mut found = vec![Names::new(self.streams.options(), subscription)];
         while let Some(index) = others
             .iter()
             .position(|other| found.iter().any(|it| subjects::overlap(&it.filter, &other.filter)))

@@ -2,6 +2,7 @@
 
 use super::builder::Options;
 use super::subjects::{first_token, is_wildcard};
+use crate::BrokerError;
 use crate::adapter::Subscription;
 use crate::buses::shared::stable_hash;
 
@@ -34,6 +35,7 @@ pub(super) const OWN_STREAMS: [OwnStream; 3] = [
 /// A longer one risks the server's limit on a protocol line, which ends the connection.
 const MAX_SUBJECT: usize = 1024;
 
+/// One of a subscription's four consumers.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Lane {
     /// The channel's own stream.
@@ -43,19 +45,19 @@ pub(super) enum Lane {
     /// Retries that wait.
     Delayed,
     /// Messages that may have killed a process.
-    Suspect,
+    Quarantine,
 }
 
-pub(super) const LANES: [Lane; 4] = [Lane::Main, Lane::Retry, Lane::Delayed, Lane::Suspect];
+pub(super) const LANES: [Lane; 4] = [Lane::Main, Lane::Retry, Lane::Delayed, Lane::Quarantine];
 
 /// The subject or filter for a channel, or why NATS cannot have it.
 pub(super) fn subject(
     options: &Options,
     channel: &str,
     is_pattern: bool,
-) -> Result<String, String> {
+) -> Result<String, BrokerError> {
     let subject = [&options.prefix, channel].concat();
-    let flaw = if subject.len() > MAX_SUBJECT {
+    let problem = if subject.len() > MAX_SUBJECT {
         "it is over 1,024 bytes: shorten it"
     } else if subject.split('.').any(str::is_empty)
         || subject.contains(|c: char| c.is_whitespace() || c.is_control())
@@ -76,7 +78,7 @@ pub(super) fn subject(
     } else {
         return Ok(subject);
     };
-    Err(format!("NATS cannot use {subject:.100?}: {flaw}"))
+    Err(BrokerError::invalid(format_args!("NATS cannot use {subject:.100?}: {problem}")))
 }
 
 /// Letters, digits and `-` as they are, which keeps names legal and readable.
@@ -114,7 +116,13 @@ impl Names {
     }
 
     pub(super) fn consumer(&self, lane: Lane) -> String {
-        format!("{}{}", self.base, ["", "_retry", "_delayed", "_suspect"][lane as usize])
+        let suffix = match lane {
+            Lane::Main => "",
+            Lane::Retry => "_retry",
+            Lane::Delayed => "_delayed",
+            Lane::Quarantine => "_suspect",
+        };
+        format!("{}{suffix}", self.base)
     }
 
     pub(super) fn subject(&self, lane: Lane) -> String {
@@ -138,7 +146,8 @@ mod tests {
 
     #[test]
     fn distinct_subscriptions_get_distinct_legal_names() {
-        let (mut rng, mut seen) = (fastrand::Rng::with_seed(20), HashMap::new());
+        let mut rng = fastrand::Rng::with_seed(20);
+        let mut seen = HashMap::new();
         for _ in 0..5000 {
             let owner = (
                 &*noise(&mut rng, "aA._*é", 1..4).leak(),

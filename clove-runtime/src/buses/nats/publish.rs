@@ -1,16 +1,18 @@
 //! Publishes, waiting out a reconnect, a missing stream or a leader's election.
 
 use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 
-use super::api::Fault;
-use super::{Shared, names, subjects, wire};
+use super::locks::LocalLocks;
+use super::streams::Streams;
+use super::{error, names, subjects, wire};
 use crate::adapter::Outgoing;
 use crate::buses::shared::retry_until;
-use crate::{PublishError, Result};
+use crate::{BrokerError, BrokerErrorKind, Result};
 
 const MAX_KNOWN_TOKENS: usize = 4096;
 const PAUSE: Duration = Duration::from_millis(100);
@@ -18,7 +20,7 @@ const PAUSE: Duration = Duration::from_millis(100);
 /// What streams are known to take, by first token. A publish to any other subject would get no answer
 /// if someone merely listens there.
 #[derive(Default)]
-pub(super) struct KnownSubjects(Mutex<HashMap<String, Known>>);
+struct KnownSubjects(Mutex<HashMap<String, Known>>);
 
 #[derive(Default)]
 struct Known {
@@ -52,49 +54,50 @@ impl KnownSubjects {
     }
 }
 
-impl Shared {
-    pub(super) async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        let channel = message.channel();
-        let subject = names::subject(&self.options, channel, false)
-            .map_err(|flaw| PublishError::invalid(channel, flaw))?;
-        let deadline = self.api.deadline();
+pub(super) struct Publisher {
+    streams: Arc<Streams>,
+    known_subjects: KnownSubjects,
+    /// Lets one of many publishes look a subject up, and the rest use its answer.
+    lookups: LocalLocks,
+}
+
+impl Publisher {
+    pub(super) fn new(streams: Arc<Streams>) -> Self {
+        Self { streams, known_subjects: KnownSubjects::default(), lookups: LocalLocks::default() }
+    }
+
+    pub(super) async fn publish(&self, message: &Outgoing) -> Result<(), BrokerError> {
+        let api = self.streams.api();
+        let subject = names::subject(self.streams.options(), message.channel(), false)?;
+        let deadline = api.deadline();
         loop {
             // The client would keep it while it is disconnected, and send it after the caller has given up.
-            if self.api.check_connected().is_err() || !self.known_subjects.has(&subject) {
+            if api.check_connected().is_err() || !self.known_subjects.has(&subject) {
                 Box::pin(retry_until(deadline, || self.prepare(&subject)))
                     .await
-                    .map_err(|error| PublishError::not_stored(channel, error))?;
+                    .map_err(|error| BrokerError::not_sent(&error).with_source(error))?;
             }
-            let headers = wire::outgoing(&message);
-            let Err(fault) =
-                self.api.store(&subject, headers, message.body().clone(), deadline).await
-            else {
-                self.trimmer.wake();
-                return Ok(());
-            };
-            match fault {
-                Fault::TooLarge(_) => return Err(PublishError::invalid(channel, fault)),
-                Fault::NoAnswer(_) => {
-                    self.known_subjects.forget(&subject);
-                    return Err(PublishError::unknown(channel, fault));
-                }
-                // The stream has no leader, has lost the subject or is gone.
-                Fault::NoResponders => self.known_subjects.forget(&subject),
-                // A trim may make room.
-                Fault::Refused { .. } | Fault::Unavailable(_) => self.trimmer.wake(),
+            let headers = wire::outgoing(message);
+            let stored = api.store(&subject, headers, message.body().clone(), deadline).await;
+            // After a refusal too, since a trim may make room.
+            self.streams.trimmer().wake();
+            let Err(error) = stored else { return Ok(()) };
+            if matches!(error::kind(&error), BrokerErrorKind::NotSent | BrokerErrorKind::Unknown) {
+                // The stream may have lost the subject, or be gone.
+                self.known_subjects.forget(&subject);
             }
-            if !fault.is_transient() || Instant::now() + PAUSE * 2 >= deadline {
-                return Err(PublishError::not_stored(channel, fault));
+            if !error::is_transient(&error) || Instant::now() + PAUSE * 2 >= deadline {
+                return Err(error::to_broker_error(error));
             }
             sleep(PAUSE).await;
         }
     }
 
     async fn prepare(&self, subject: &str) -> Result<()> {
-        self.api.check_connected()?;
-        let _turn = self.stream_locks.lock(&names::stream_for(subject)).await;
+        self.streams.api().check_connected()?;
+        let _turn = self.lookups.lock(&names::stream_for(subject)).await;
         if !self.known_subjects.has(subject) {
-            let stream = self.stream_for_locked(subject).await?;
+            let stream = self.streams.find_or_create(subject).await?;
             self.known_subjects.learn(subject, stream.subjects());
         }
         Ok(())

@@ -4,56 +4,65 @@
 //! subscription for ever. After a lost connection, the unsettled messages are fetched in a form that
 //! cannot do that, and any such one goes on as a copy with readable headers.
 
-use std::sync::atomic::Ordering::Relaxed;
-use std::time::SystemTime;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use super::acks::Metadata;
+use super::delivery::{self, Receipt};
 use super::names::Lane;
-use super::source::{ConsumerSource, Receipt};
-use super::wire::{self, Stamp};
-use crate::Result;
+use super::store::{self, Stored};
+use super::topology::Topology;
+use super::wire;
 use crate::adapter::Delivery;
 use crate::buses::shared::envelope;
+use crate::{Headers, Result};
 
 /// How far back to look. A slow handler can hold the ack floor far behind.
 const MAX_SEQUENCES: u64 = 20_000;
 
-impl ConsumerSource {
-    pub(super) async fn rescue_unreadable(&self) -> Result<()> {
-        let (info, stream) = (self.info(Lane::Main).await?, self.position.lock().stream.clone());
+#[derive(Default)]
+pub(super) struct Rescue {
+    /// The last sequence that was checked.
+    checked: AtomicU64,
+}
+
+impl Rescue {
+    pub(super) async fn run(&self, topology: &Topology) -> Result<()> {
+        let info = topology.info(Lane::Main).await?;
+        let stream = topology.stream(Lane::Main);
+        let filter = Some(topology.names().filter.as_str());
         let last = info.delivered.stream_seq;
         let mut after = info.finished().max(last.saturating_sub(MAX_SEQUENCES));
-        after = after.max(
-            Some(self.inspected.load(Relaxed)).filter(|inspected| *inspected <= last).unwrap_or(0),
-        );
-        while after < last {
-            let stored = self.bus.stored(&stream, after + 1, Some(&self.names.filter)).await?;
-            let Some(stored) = stored.filter(|stored| stored.sequence <= last) else { break };
+        // It is past the end if the stream has been made again.
+        let checked = self.checked.load(Relaxed);
+        if checked <= last {
+            after = after.max(checked);
+        }
+        while after < last
+            && let Some(stored) = store::get(topology.api(), &stream, after + 1, filter).await?
+            && stored.sequence <= last
+        {
+            after = stored.sequence;
             let (headers, is_readable) = wire::decode_raw(&stored.header_block);
             // The server has replaced any bytes in the subject that are not UTF-8.
             if !is_readable || stored.subject.contains(char::REPLACEMENT_CHARACTER) {
-                let time = humantime::parse_rfc3339(&stored.time)?
-                    .duration_since(SystemTime::UNIX_EPOCH)?;
-                let stamp = Stamp { delivery: 1, sequence: stored.sequence, stored: time };
-                // The server goes by the stream sequence in an ack's subject.
-                let ack_subject = format!(
-                    "$JS.ACK.{stream}.{}.1.{}.0.0.0",
-                    self.names.consumer(Lane::Main),
-                    stamp.sequence
-                )
-                .into();
-                let message = self.original(&stored.subject, stamp, stored.body, headers);
-                let headers = envelope::copy_old(&message, message.failures());
-                let receipt = Receipt { lane: Lane::Main, ack_subject, stamp, body_kept_at: None };
-                self.move_to(
-                    &self.names.subject(Lane::Retry),
-                    &Delivery { message, receipt },
-                    headers,
-                )
-                .await?;
+                replace_with_copy(topology, stored, headers).await?;
             }
-            after = stored.sequence;
-            self.inspected.store(after, Relaxed);
+            self.checked.store(after, Relaxed);
         }
         Ok(())
     }
+}
+
+async fn replace_with_copy(topology: &Topology, stored: Stored, headers: Headers) -> Result<()> {
+    let lane = Lane::Main;
+    let Stored { subject, sequence, time, body, .. } = stored;
+    let metadata = Metadata { deliveries: 1, sequence, stored: wire::parse_time(&time)? };
+    // The server goes by the stream sequence in an ack's subject.
+    let consumer = format!("{}.{}", topology.stream(lane), topology.names().consumer(lane));
+    let ack_subject = format!("$JS.ACK.{consumer}.1.{sequence}.0.0.0").into();
+    let message = delivery::original(topology, &subject, metadata, body, headers);
+    let headers = envelope::copy(&message, message.headers());
+    let receipt = Receipt { lane, ack_subject, metadata, body_kept_at: None };
+    let retry = topology.names().subject(Lane::Retry);
+    delivery::move_to(topology, &retry, &Delivery { message, receipt }, headers).await
 }

@@ -2,35 +2,34 @@
 
 use serde_json::Value;
 
+use super::builder::Options;
+use super::error::invalid;
 use super::names::{Lane, OWN_STREAMS};
 use super::streams::StreamInfo;
-use super::{Shared, subjects};
+use super::subjects;
 use crate::Result;
 
-impl Shared {
-    pub(super) fn check_stream(&self, stream: &StreamInfo) -> Result<()> {
-        let name = stream.name();
-        if let Some(flaw) = unusable(stream) {
-            return Err(format!("the stream {name:?} {flaw}").into());
-        }
-        match loss(stream) {
-            Some(flaw) if !self.options.allow_message_loss => Err(format!(
-                "the stream {name:?} {flaw}, or accept the loss with `allow_message_loss()`"
-            )
-            .into()),
-            _ => Ok(()),
-        }
+pub(super) fn check_stream(stream: &StreamInfo, options: &Options) -> Result<()> {
+    let name = stream.name();
+    if let Some(problem) = unusable(stream) {
+        return Err(invalid(format!("the stream {name:?} {problem}")));
     }
+    match loss(stream) {
+        Some(problem) if !options.allow_message_loss => Err(invalid(format!(
+            "the stream {name:?} {problem}, or accept the loss with `allow_message_loss()`"
+        ))),
+        _ => Ok(()),
+    }
+}
 
-    /// An age limit is the usual way to bound a channel's stream, so it is not refused.
-    pub(super) fn warn_of_max_age(&self, stream: &StreamInfo) {
-        if is_set(&stream.config["max_age"]) && !self.options.allow_message_loss {
-            tracing::warn!(
-                stream = stream.name(),
-                "the stream's `max_age` deletes messages that no handler has seen yet: remove it and \
+/// An age limit is the usual way to bound a channel's stream, so it is not refused.
+pub(super) fn warn_of_max_age(stream: &StreamInfo, options: &Options) {
+    if is_set(&stream.config["max_age"]) && !options.allow_message_loss {
+        tracing::warn!(
+            stream = stream.name(),
+            "the stream's `max_age` deletes messages that no handler has seen yet: remove it and \
                  give the bus a `max_len(..)`, or accept the loss with `allow_message_loss()`"
-            );
-        }
+        );
     }
 }
 
@@ -56,7 +55,7 @@ fn loss(stream: &StreamInfo) -> Option<String> {
              set `discard: new`"
         ));
     }
-    let flaw = if is_set(&config["max_msgs_per_subject"])
+    let problem = if is_set(&config["max_msgs_per_subject"])
         && config["discard_new_per_subject"] != true
     {
         "has a `max_msgs_per_subject`, so it drops its oldest messages, handled or not: set \
@@ -72,14 +71,14 @@ fn loss(stream: &StreamInfo) -> Option<String> {
     } else {
         return None;
     };
-    Some(flaw.to_owned())
+    Some(problem.to_owned())
 }
 
-pub(super) fn consumer_flaw(config: &Value, filter: &str, lane: Lane) -> Option<String> {
+pub(super) fn consumer_problem(config: &Value, filter: &str, lane: Lane) -> Option<String> {
     if config["filter_subject"] != filter {
         return Some(format!("has the filter {}, and not {filter:?}", config["filter_subject"]));
     }
-    let flaw = if config["ack_policy"] != "explicit" || !config["deliver_subject"].is_null() {
+    let problem = if config["ack_policy"] != "explicit" || !config["deliver_subject"].is_null() {
         "is not a pull consumer with explicit acks"
     } else if is_set(&config["max_deliver"]) {
         "has a `max_deliver`, past which messages would be dropped without a dead letter"
@@ -92,7 +91,7 @@ pub(super) fn consumer_flaw(config: &Value, filter: &str, lane: Lane) -> Option<
     } else {
         return None;
     };
-    Some(flaw.to_owned())
+    Some(problem.to_owned())
 }
 
 /// A stream can impose this on its consumers, so it is accepted where a stream's losses are.

@@ -1,115 +1,119 @@
-//! One subscription: its state, and how its verdicts reach JetStream. `consume.rs` has the reading.
+//! One subscription: how its verdicts reach JetStream.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
 use std::time::Duration;
 
-use async_nats::{Subject, Subscriber};
 use bytes::Bytes;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
+use tokio::task::JoinSet;
 
-use super::Shared;
-use super::declare::Position;
-use super::names::{BODY_STREAM, LANES, Lane, Names};
-use super::pull::Pull;
-use super::store::Body;
-use super::timers::Timers;
-use super::wire::{self, Stamp};
-use crate::adapter::{CrashCap, Delivery, Inbox, Source, Subscription};
-use crate::buses::shared::{PendingSetup, envelope};
+use super::acks::{self, ACK, IN_PROGRESS, NAK};
+use super::delivery::{self, Batch, Receipt};
+use super::names::{BODY_STREAM, LANES, Lane};
+use super::reader::Reader;
+use super::topology::Topology;
+use super::{error, store, wire};
+use crate::adapter::{Delivery, Inbox, LogLimit, PartialAck, Release, Source, Terms};
+use crate::buses::shared::envelope;
 use crate::{Headers, Result};
 
-pub(super) const ACK: Bytes = Bytes::from_static(b"+ACK");
-pub(super) const NAK: Bytes = Bytes::from_static(b"-NAK");
-const IN_PROGRESS: Bytes = Bytes::from_static(b"+WPI");
-
-#[derive(Clone)]
-pub(super) struct Receipt {
-    pub(super) lane: Lane,
-    pub(super) ack_subject: Subject,
-    pub(super) stamp: Stamp,
-    pub(super) body_kept_at: Option<u64>,
+pub(super) struct JetStreamSource {
+    topology: Arc<Topology>,
+    reader: Reader,
+    /// Where the connection runs, if that is not among the handlers.
+    runtime: Option<Handle>,
+    body_deletions: Mutex<JoinSet<()>>,
+    log: Arc<LogLimit>,
 }
 
-pub(super) struct ConsumerSource {
-    pub(super) bus: Arc<Shared>,
-    pub(super) subscription: Subscription,
-    pub(super) names: Names,
-    pub(super) position: Mutex<Position>,
-    /// For the main, retry and delayed lanes.
-    pub(super) pulls: [tokio::sync::Mutex<Option<Pull>>; 3],
-    /// Held from the boot until the first read.
-    pub(super) reserved_inboxes: Mutex<Vec<Subscriber>>,
-    pub(super) timers: Timers,
-    /// The last sequence that was checked for unreadable headers.
-    pub(super) inspected: AtomicU64,
-    pub(super) caps: [CrashCap; 2],
-    /// After a failure, streams or consumers may be gone.
-    pub(super) must_declare: PendingSetup,
-}
-
-impl ConsumerSource {
-    pub(super) async fn join(bus: Arc<Shared>, subscription: &Subscription) -> Result<Self> {
-        let source = Self {
-            subscription: *subscription,
-            names: Names::new(&bus.options, subscription),
-            position: Mutex::default(),
-            pulls: Default::default(),
-            reserved_inboxes: Mutex::default(),
-            timers: Timers::default(),
-            inspected: AtomicU64::default(),
-            caps: [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries)),
-            must_declare: PendingSetup::default(),
-            bus,
-        };
-        source.boot().await?;
-        Ok(source)
+impl JetStreamSource {
+    pub(super) async fn new(topology: Topology, runtime: Option<Handle>) -> Result<Self> {
+        let topology = Arc::new(topology);
+        Ok(Self {
+            reader: Reader::new(Arc::clone(&topology)).await?,
+            topology,
+            runtime,
+            body_deletions: Mutex::default(),
+            log: Arc::default(),
+        })
     }
 
-    /// Writes a copy to `subject`, and once that is confirmed acks the original.
-    pub(super) async fn move_to(
+    async fn copy_to(
         &self,
-        subject: &str,
+        lane: Lane,
         delivery: &Delivery<Receipt>,
-        headers: Headers,
+        headers: &Headers,
     ) -> Result<()> {
-        let Receipt { lane, stamp, ack_subject, body_kept_at } = &delivery.receipt;
-        let unique = format!("{subject}/{lane:?}/{}/{}", stamp.sequence, stamp.stored.as_nanos());
-        let body = Body { bytes: delivery.message.body().clone(), kept_at: *body_kept_at };
-        self.bus
-            .write_copy(subject, headers, body, &unique)
+        let headers = envelope::copy(&delivery.message, headers);
+        delivery::move_to(&self.topology, &self.topology.names().subject(lane), delivery, headers)
             .await
-            .inspect_err(|_| self.redeclare_soon())?;
-        Ok(self.bus.api.signal(vec![(ack_subject.clone(), ACK)]).await?)
     }
 
-    async fn signal(&self, receipts: &[Receipt], signal: &Bytes) -> Result<()> {
+    /// Each lane has a consumer of its own, which can fail alone.
+    async fn send_acks(&self, receipts: &[Receipt], kind: Bytes) -> Result<()> {
+        let mut failed = Vec::new();
+        let mut cause = None;
         for lane in LANES {
             let on_lane = receipts.iter().filter(|receipt| receipt.lane == lane);
-            self.bus
-                .api
-                .signal(
-                    on_lane.map(|receipt| (receipt.ack_subject.clone(), signal.clone())).collect(),
-                )
-                .await?;
+            let subjects = on_lane.map(|receipt| receipt.ack_subject.clone()).collect();
+            if let Err(error) = acks::send_all(self.topology.api(), subjects, kind.clone()).await {
+                failed.extend((0..receipts.len()).filter(|&at| receipts[at].lane == lane));
+                cause = Some(error);
+            } else if kind == ACK {
+                let on_lane = receipts.iter().filter(|receipt| receipt.lane == lane);
+                for sequence in on_lane.filter_map(|receipt| receipt.body_kept_at) {
+                    self.delete_body(sequence);
+                }
+            }
         }
-        Ok(())
+        match cause {
+            None => Ok(()),
+            Some(cause) if kind != ACK || failed.len() == receipts.len() => Err(cause),
+            Some(cause) => Err(PartialAck::new(failed, error::to_broker_error(cause)).into()),
+        }
+    }
+
+    /// In the background: a body that is left behind only takes space, so no ack waits for this.
+    fn delete_body(&self, sequence: u64) {
+        let api = self.topology.api().clone();
+        let log = Arc::clone(&self.log);
+        let mut deletions = self.body_deletions.lock();
+        while deletions.try_join_next().is_some() {}
+        deletions.spawn(async move {
+            if let Err(error) = store::delete(&api, BODY_STREAM, sequence).await
+                && let Some(suppressed) = log.admit()
+            {
+                tracing::warn!(
+                    sequence,
+                    suppressed,
+                    "a handled message's body could not be deleted from {BODY_STREAM}: {error}"
+                );
+            }
+        });
     }
 }
 
-impl Source for ConsumerSource {
+impl Source for JetStreamSource {
     type Receipt = Receipt;
 
+    fn terms(&self) -> Terms {
+        let terms = Terms::default()
+            .lease(self.topology.lease())
+            .release(Release::Counted)
+            .max_deliveries(self.topology.options().max_deliveries);
+        match &self.runtime {
+            Some(runtime) => terms.runtime(runtime.clone()),
+            None => terms,
+        }
+    }
+
     async fn read(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        self.consume(inbox).await
+        self.reader.run(inbox).await
     }
 
     async fn ack(&self, receipts: &[Receipt]) -> Result<()> {
-        self.signal(receipts, &ACK).await?;
-        for sequence in receipts.iter().filter_map(|receipt| receipt.body_kept_at) {
-            self.bus.delete(BODY_STREAM, sequence).await?;
-        }
-        Ok(())
+        self.send_acks(receipts, ACK).await
     }
 
     /// A NAK cannot carry the count of failures, so a retry is a copy.
@@ -117,14 +121,14 @@ impl Source for ConsumerSource {
         &self,
         delivery: &Delivery<Receipt>,
         delay: Duration,
-        _headers: &Headers,
+        headers: &Headers,
     ) -> Result<()> {
-        let mut headers = envelope::copy_old(&delivery.message, delivery.message.attempt());
         if delay.is_zero() {
-            return self.move_to(&self.names.subject(Lane::Retry), delivery, headers).await;
+            return self.copy_to(Lane::Retry, delivery, headers).await;
         }
+        let mut headers = headers.clone();
         headers.insert(wire::DELAY.to_owned(), delay.as_nanos().div_ceil(1_000_000).to_string());
-        self.move_to(&self.names.subject(Lane::Delayed), delivery, headers).await
+        self.copy_to(Lane::Delayed, delivery, &headers).await
     }
 
     async fn reject(
@@ -133,46 +137,45 @@ impl Source for ConsumerSource {
         reason: &str,
         failures: u32,
     ) -> Result<()> {
-        self.move_to(
-            &self.names.dead(),
-            delivery,
-            envelope::dead_copy(&delivery.message, reason, failures),
-        )
-        .await
-    }
-
-    fn lease(&self) -> Option<Duration> {
-        Some(self.position.lock().lease)
+        let headers = envelope::dead_copy(&delivery.message, reason, failures);
+        delivery::move_to(&self.topology, &self.topology.names().dead(), delivery, headers).await
     }
 
     async fn renew(&self, receipts: &[Receipt]) -> Result<()> {
-        self.signal(receipts, &IN_PROGRESS).await
+        self.send_acks(receipts, IN_PROGRESS).await
     }
 
-    async fn release_old(&self, receipts: &[Receipt]) -> Result<()> {
-        self.signal(receipts, &NAK).await?;
-        self.caps.iter().for_each(CrashCap::handed_back);
-        Ok(())
+    async fn release(&self, deliveries: &[Delivery<Receipt>]) -> Result<()> {
+        let receipts: Vec<_> = deliveries.iter().map(|it| it.receipt.clone()).collect();
+        self.send_acks(&receipts, NAK).await
     }
 
-    async fn pause(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        self.close_pulls(inbox).await
+    async fn quarantine(&self, delivery: &Delivery<Receipt>, headers: &Headers) -> Result<()> {
+        self.copy_to(Lane::Quarantine, delivery, headers).await
     }
 
-    async fn set_aside(&self, delivery: &Delivery<Receipt>) -> Result<()> {
-        let headers = envelope::copy_old(&delivery.message, delivery.message.failures());
-        self.move_to(&self.names.subject(Lane::Suspect), delivery, headers).await
+    async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
+        loop {
+            let pull = self.topology.pull(Lane::Quarantine).await?;
+            let messages = pull.take_available(limit).await?;
+            let batch = Batch::read(&self.topology, Lane::Quarantine, messages).await;
+            let mut outcome = batch.outcome;
+            for delivery in &batch.without_body {
+                outcome = outcome.and(self.reject(delivery, delivery::BODY_DELETED, 0).await);
+            }
+            if !batch.deliveries.is_empty() {
+                return Ok(batch.deliveries);
+            }
+            outcome?;
+            if batch.without_body.is_empty() {
+                return Ok(Vec::new());
+            }
+        }
     }
 
-    async fn read_suspect(&self, inbox: &Inbox<Receipt>) -> Result<bool> {
-        let (mut pull, cap) = (self.pull(Lane::Suspect).await?, &self.caps[0]);
-        pull.request(1, Duration::ZERO).await?;
-        let Some(delivery) = self.deliveries(Lane::Suspect, pull.receive().await?).await?.pop()
-        else {
-            return Ok(false);
-        };
-        let number = delivery.receipt.stamp.delivery;
-        cap.try_suspect(delivery, number, inbox);
-        Ok(true)
+    async fn close(&self) -> Result<()> {
+        let deletions = std::mem::take(&mut *self.body_deletions.lock());
+        let (closed, _) = tokio::join!(self.reader.close(), deletions.join_all());
+        closed
     }
 }

@@ -1,16 +1,20 @@
 //! Finds streams, creates them, and gives them the subjects and the copies that they need.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use serde::Deserialize;
-use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::api::{Fault, reason};
+use super::api::Api;
+use super::builder::Options;
+use super::error::{self, invalid};
+use super::locks::{self, LOCK_STREAM, LocalLocks};
 use super::names::{self, OWN_STREAMS};
-use super::{DECLARE_FIX, Shared, subjects};
-use crate::Result;
+use super::trim::Trimmer;
+use super::{DECLARE_FIX, settings, subjects};
 use crate::buses::shared::retry_until;
+use crate::{Error, Result};
 
 /// The description of a channel's stream whose whole history Clove has looked after.
 const MARK: &str = "Created by Clove, format 2";
@@ -38,6 +42,19 @@ pub(super) struct StreamState {
 }
 
 impl StreamInfo {
+    pub(super) async fn fetch(api: &Api, name: &str) -> Result<Option<Self>> {
+        api.find(&format!("STREAM.INFO.{name}"), None).await
+    }
+
+    /// Its state also has the number of messages on each subject that fits `filter`.
+    pub(super) async fn fetch_counting(
+        api: &Api,
+        name: &str,
+        filter: &str,
+    ) -> Result<Option<Self>> {
+        api.find(&format!("STREAM.INFO.{name}"), Some(json!({ "subjects_filter": filter }))).await
+    }
+
     pub(super) fn name(&self) -> &str {
         self.config["name"].as_str().unwrap_or_default()
     }
@@ -61,19 +78,38 @@ impl StreamInfo {
     }
 }
 
-impl Shared {
-    /// With `count`, its state has the number of messages on each subject that fits that filter.
-    pub(super) async fn stream_info(
-        &self,
-        name: &str,
-        count: Option<&str>,
-    ) -> Result<Option<StreamInfo>> {
-        let request = count.map(|filter| json!({ "subjects_filter": filter }));
-        Ok(self.api.find(&format!("STREAM.INFO.{name}"), request).await?)
+/// The streams, through one connection.
+pub(super) struct Streams {
+    api: Api,
+    options: Arc<Options>,
+    trimmer: Arc<Trimmer>,
+    locks: LocalLocks,
+}
+
+impl Streams {
+    pub(super) fn new(api: Api, options: Arc<Options>, trimmer: Arc<Trimmer>) -> Self {
+        Self { api, options, trimmer, locks: LocalLocks::default() }
+    }
+
+    /// The same streams, through another connection.
+    pub(super) fn through(&self, api: Api) -> Self {
+        Self::new(api, Arc::clone(&self.options), Arc::clone(&self.trimmer))
+    }
+
+    pub(super) fn api(&self) -> &Api {
+        &self.api
+    }
+
+    pub(super) fn options(&self) -> &Options {
+        &self.options
+    }
+
+    pub(super) fn trimmer(&self) -> &Trimmer {
+        &self.trimmer
     }
 
     /// The stream that has all or part of `subject`.
-    pub(super) async fn find_stream(&self, subject: &str) -> Result<Option<String>> {
+    pub(super) async fn find(&self, subject: &str) -> Result<Option<String>> {
         #[derive(Deserialize)]
         struct Found {
             streams: Option<Vec<String>>,
@@ -82,65 +118,58 @@ impl Shared {
             self.api.call("STREAM.NAMES", Some(json!({ "subject": subject }))).await?;
         let mut streams = found.streams.unwrap_or_default();
         if streams.len() > 1 {
-            return Err(format!(
+            return Err(invalid(format!(
                 "{subject:?} spans the streams {streams:?}, and a consumer reads one: narrow the pattern"
-            )
-            .into());
+            )));
         }
         Ok(streams.pop())
     }
 
     /// The stream that has all of `subject`. `None` if Clove is to create or widen its own.
-    pub(super) async fn existing_stream(&self, subject: &str) -> Result<Option<StreamInfo>> {
-        let stream = match self.find_stream(subject).await? {
-            Some(name) => self.stream_info(&name, None).await?,
+    pub(super) async fn existing(&self, subject: &str) -> Result<Option<StreamInfo>> {
+        let stream = match self.find(subject).await? {
+            Some(name) => StreamInfo::fetch(&self.api, &name).await?,
             None => None,
         };
         let declare = self.options.declare;
         match stream {
             Some(stream) if subjects::list_covers(&stream.subjects(), subject) => Ok(Some(stream)),
             Some(stream) if declare && stream.name() == names::stream_for(subject) => Ok(None),
-            Some(stream) => Err(format!(
+            Some(stream) => Err(invalid(format!(
                 "the stream {:?} has only part of {subject:?}: give it that subject, or narrow the pattern",
                 stream.name()
-            )
-            .into()),
+            ))),
             None if declare => Ok(None),
-            None => Err(format!("no stream has the subject {subject:?}: {DECLARE_FIX}").into()),
+            None => Err(invalid(format!("no stream has the subject {subject:?}: {DECLARE_FIX}"))),
         }
     }
 
     /// The stream that has `subject`, which is created or widened if there is none.
-    pub(super) async fn stream_for(&self, subject: &str) -> Result<StreamInfo> {
-        let _turn = self.stream_locks.lock(&names::stream_for(subject)).await;
-        self.stream_for_locked(subject).await
-    }
-
-    /// Like `stream_for`, for a caller that holds the stream's local lock.
-    pub(super) async fn stream_for_locked(&self, subject: &str) -> Result<StreamInfo> {
-        let stream = match self.existing_stream(subject).await? {
+    pub(super) async fn find_or_create(&self, subject: &str) -> Result<StreamInfo> {
+        let _turn = self.locks.lock(&names::stream_for(subject)).await;
+        let stream = match self.existing(subject).await? {
             Some(stream) => stream,
             None => {
                 let name = names::stream_for(subject);
                 self.exclusively(&name, self.create_or_widen(&name, subject)).await?;
-                let stream = self.existing_stream(subject).await?;
+                let stream = self.existing(subject).await?;
                 stream.ok_or_else(|| {
-                    Fault::Unavailable(format!("the stream {name:?} has just lost {subject:?}"))
+                    error::unavailable(format!("the stream {name:?} has just lost {subject:?}"))
                 })?
             }
         };
-        self.trimmer.include(&stream, self.options.retention);
+        self.trimmer.include(&stream);
         Ok(stream)
     }
 
     async fn create_or_widen(&self, name: &str, subject: &str) -> Result<()> {
-        match self.stream_info(name, None).await? {
+        match StreamInfo::fetch(&self.api, name).await? {
             Some(stream) if subjects::list_covers(&stream.subjects(), subject) => Ok(()),
             Some(stream) => self.add_subject(stream, subject).await,
             None => {
                 let config =
                     json!({ "subjects": [subject], "retention": "limits", "description": MARK });
-                self.create_stream(name, config).await
+                self.create(name, config).await
             }
         }
     }
@@ -149,50 +178,70 @@ impl Shared {
         let mut list = stream.subjects();
         subjects::add(&mut list, subject);
         stream.config["subjects"] = list.into();
-        Ok(self.update_stream(&stream).await.map_err(|fault| {
-            format!(
-                "the stream {:?} cannot be given the subject {subject:?}: {fault}. Add it to a stream yourself",
-                stream.name()
-            )
-        })?)
+        self.update(&stream).await.map_err(|error| {
+            let doing =
+                format!("the stream {:?} cannot be given the subject {subject:?}", stream.name());
+            error::with_fix(error.context(doing), "Add it to a stream yourself")
+        })
     }
 
-    async fn update_stream(&self, stream: &StreamInfo) -> Result<(), Fault> {
-        let operation = format!("STREAM.UPDATE.{}", stream.name());
-        self.api.call::<IgnoredAny>(&operation, Some(stream.config.clone())).await.map(drop)
+    async fn update(&self, stream: &StreamInfo) -> Result<()> {
+        self.api.command(&format!("STREAM.UPDATE.{}", stream.name()), stream.config.clone()).await
+    }
+
+    async fn exclusively(
+        &self,
+        name: &str,
+        change: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
+        if StreamInfo::fetch(&self.api, LOCK_STREAM).await?.is_none() {
+            self.create(LOCK_STREAM, locks::stream_config()).await?;
+        }
+        locks::exclusively(&self.api, name, change).await
+    }
+
+    /// Refuses settings that lose retries or dead letters.
+    pub(super) async fn check_own(&self) -> Result<()> {
+        for stream in self.existing_own().await? {
+            settings::check_stream(&stream, &self.options)?;
+        }
+        Ok(())
     }
 
     /// Those of the streams of retries, dead letters and bodies that exist.
-    pub(super) async fn existing_own_streams(&self) -> Result<Vec<StreamInfo>> {
+    async fn existing_own(&self) -> Result<Vec<StreamInfo>> {
         let mut streams = Vec::new();
         for own in OWN_STREAMS {
-            match self.stream_info(own.name, None).await? {
+            match StreamInfo::fetch(&self.api, own.name).await? {
                 Some(stream) => streams.push(stream),
                 None if self.options.declare => {}
                 None => {
-                    return Err(format!("there is no stream {:?}: {DECLARE_FIX}", own.name).into());
+                    return Err(invalid(format!(
+                        "there is no stream {:?}: {DECLARE_FIX}",
+                        own.name
+                    )));
                 }
             }
         }
         Ok(streams)
     }
 
-    pub(super) async fn create_own_streams(&self) -> Result<()> {
-        let existing = self.existing_own_streams().await?;
+    pub(super) async fn create_own(&self) -> Result<()> {
+        let existing = self.existing_own().await?;
         for own in OWN_STREAMS {
             if existing.iter().any(|stream| stream.name() == own.name) {
                 continue;
             }
-            let _turn = self.stream_locks.lock(own.name).await;
-            if self.stream_info(own.name, None).await?.is_none() {
+            let _turn = self.locks.lock(own.name).await;
+            if StreamInfo::fetch(&self.api, own.name).await?.is_none() {
                 let config = json!({ "subjects": [own.subject()], "retention": own.retention });
-                self.create_stream(own.name, config).await?;
+                self.create(own.name, config).await?;
             }
         }
         Ok(())
     }
 
-    pub(super) async fn create_stream(&self, name: &str, mut config: Value) -> Result<()> {
+    async fn create(&self, name: &str, mut config: Value) -> Result<()> {
         config["name"] = name.into();
         config["storage"] = "file".into();
         // A limit then refuses writes, and drops nothing.
@@ -204,38 +253,39 @@ impl Shared {
         }
         // Through a leaf node, only trying tells whether JetStream is a cluster.
         let mut replicas = self.options.replicas.unwrap_or(CLUSTER_REPLICAS);
-        let fault = loop {
+        let error = loop {
             config["num_replicas"] = replicas.into();
             let operation = format!("STREAM.CREATE.{name}");
-            let Err(fault) = self.api.call::<IgnoredAny>(&operation, Some(config.clone())).await
-            else {
+            let Err(error) = self.api.command(&operation, config.clone()).await else {
                 return Ok(());
             };
-            if self.options.replicas.is_some() || replicas == 1 || !lacks_servers(&fault) {
-                break fault;
+            if self.options.replicas.is_some() || replicas == 1 || !lacks_servers(&error) {
+                break error;
             }
             replicas -= 1;
         };
         // Another process may have just made it.
-        if self.stream_info(name, None).await?.is_some() {
+        if StreamInfo::fetch(&self.api, name).await?.is_some() {
             return Ok(());
         }
-        let remedy = match fault.reason() {
-            Some(reason::MAX_BYTES_REQUIRED) => ". Give the bus a `max_bytes(..)`",
-            Some(reason::MAX_STREAMS) => {
-                ". Raise the account's `max_streams`: Clove needs four, and one for each first token of a channel"
+        let error = error.context(format_args!("the stream {name:?} cannot be created"));
+        let fix = match error::code(&error) {
+            Some(error::MAX_BYTES_REQUIRED) => "Give the bus a `max_bytes(..)`",
+            Some(error::MAX_STREAMS) => {
+                "Raise the account's `max_streams`: Clove needs four, and one for each first token \
+                 of a channel"
             }
-            _ if lacks_servers(&fault) => ". Lower `replicas` or `max_bytes`, or add servers",
-            _ => "",
+            _ if lacks_servers(&error) => "Lower `replicas` or `max_bytes`, or add servers",
+            _ => return Err(error),
         };
-        Err(format!("the stream {name:?} cannot be created: {fault}{remedy}").into())
+        Err(error::with_fix(error, fix))
     }
 
     /// Gives one of Clove's streams more copies if it has too few. It never takes one away, since other
     /// applications may share the stream.
     pub(super) async fn replicate(&self, name: &str) -> Result<()> {
-        let _turn = self.stream_locks.lock(name).await;
-        let Some(stream) = self.stream_info(name, None).await? else { return Ok(()) };
+        let _turn = self.locks.lock(name).await;
+        let Some(stream) = StreamInfo::fetch(&self.api, name).await? else { return Ok(()) };
         let default = if stream.is_clustered() { CLUSTER_REPLICAS } else { 1 };
         let wanted = self.options.replicas.unwrap_or(default);
         let copies = stream.config["num_replicas"].as_u64().unwrap_or(1);
@@ -261,31 +311,33 @@ impl Shared {
              {cause}. Give it more copies, or lower `replicas`"
         );
         if self.options.replicas.is_some() {
-            return Err(problem.into());
+            return Err(invalid(problem));
         }
         tracing::warn!("{problem}");
         Ok(())
     }
 
     async fn set_replicas(&self, name: &str, replicas: u8) -> Result<()> {
-        let mut stream = self.stream_info(name, None).await?.ok_or("the stream was deleted")?;
+        let mut stream = StreamInfo::fetch(&self.api, name)
+            .await?
+            .ok_or_else(|| error::unavailable("the stream was deleted"))?;
         stream.config["num_replicas"] = replicas.into();
-        Ok(self.update_stream(&stream).await?)
+        self.update(&stream).await
     }
 
     /// A large stream takes longer than this, and works meanwhile.
     async fn wait_for_copies(&self, name: &str, copies: u8) {
         let has_caught_up = || async {
-            match self.stream_info(name, None).await? {
+            match StreamInfo::fetch(&self.api, name).await? {
                 Some(stream) if stream.current_followers() + 1 >= copies.into() => Ok(()),
-                _ => Err("it is still being copied".into()),
+                _ => Err(error::unavailable("it is still being copied")),
             }
         };
         let _ = retry_until(self.api.deadline(), has_caught_up).await;
     }
 }
 
-fn lacks_servers(fault: &Fault) -> bool {
-    use reason::{NO_PEERS, NO_RESOURCES, NO_TIER, NOT_CLUSTERED};
-    matches!(fault.reason(), Some(NOT_CLUSTERED | NO_PEERS | NO_RESOURCES | NO_TIER))
+fn lacks_servers(error: &Error) -> bool {
+    use error::{NO_PEERS, NO_RESOURCES, NO_TIER, NOT_CLUSTERED};
+    matches!(error::code(error), Some(NOT_CLUSTERED | NO_PEERS | NO_RESOURCES | NO_TIER))
 }

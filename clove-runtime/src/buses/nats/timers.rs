@@ -1,7 +1,8 @@
 //! The delayed lane. A retry waits there, NAKed for the time that it has left, and then moves to the retry
-//! lane. So its waiting never counts as a delivery, and it needs no free handler to be put off.
+//! lane. So its waiting never counts as a delivery, and needs no free handler.
 
-use std::time::{Duration, SystemTime};
+use std::sync::Arc;
+use std::time::Duration;
 
 use async_nats::Subject;
 use bytes::Bytes;
@@ -10,11 +11,15 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
+use super::acks::{self, ACK, NAK};
 use super::clock::ServerClock;
+use super::delivery::{self, Receipt};
 use super::names::{Lane, RETRY_STREAM};
-use super::source::{ACK, ConsumerSource, Receipt};
-use super::store::Body;
-use super::wire::{self, Stamp};
+use super::pull::{Pull, Received};
+use super::store::{self, Body};
+use super::streams::StreamInfo;
+use super::topology::Topology;
+use super::wire;
 use crate::Result;
 use crate::adapter::Inbox;
 
@@ -24,140 +29,144 @@ const BATCH: usize = 64;
 /// hold every retry for good. All replicas send theirs on one beat of the server's clock, then keep quiet.
 const BEAT: Duration = Duration::from_millis(32);
 const QUIET: Duration = Duration::from_millis(15);
+const PAUSE_AFTER_ERROR: Duration = Duration::from_secs(1);
 
-#[derive(Default)]
+/// `run` goes on through a pause, and is cancelled at a shutdown. What it held stays here for `release`.
 pub(super) struct Timers {
-    pub(super) clock: ServerClock,
-    /// Received, and being looked at.
-    in_hand: Mutex<Vec<Subject>>,
-    /// To be put off at the next beat, each with when it is due.
+    topology: Arc<Topology>,
+    pull: tokio::sync::Mutex<Option<Pull>>,
+    /// Received, and neither moved nor found to be early yet.
+    in_flight: Mutex<Vec<Subject>>,
+    /// To be NAKed at the next beat, each with when it is due.
     early: Mutex<Vec<(Subject, Instant)>>,
     has_early: Notify,
 }
 
 impl Timers {
-    /// The ack subjects that a pause must hand back.
-    pub(super) fn take_unsettled(&self) -> Vec<Subject> {
-        let mut subjects = std::mem::take(&mut *self.in_hand.lock());
+    pub(super) fn new(topology: Arc<Topology>) -> Self {
+        Self {
+            topology,
+            pull: None.into(),
+            in_flight: Mutex::default(),
+            early: Mutex::default(),
+            has_early: Notify::new(),
+        }
+    }
+
+    /// Runs until something fails.
+    pub(super) async fn run(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        let clock = ServerClock::default();
+        tokio::try_join!(self.move_due_retries(&clock, inbox), self.nak_early_retries(&clock))?;
+        Ok(())
+    }
+
+    /// Gives back what `run` held, which would otherwise be late by `ack_wait`.
+    pub(super) async fn release(&self) -> Result<()> {
+        let Some(mut pull) = self.pull.lock().await.take() else { return Ok(()) };
+        let mut subjects = std::mem::take(&mut *self.in_flight.lock());
         subjects.extend(self.early.lock().drain(..).map(|(subject, _)| subject));
-        subjects
+        subjects.extend(pull.close().await.into_iter().map(|retry| retry.ack_subject));
+        if subjects.is_empty() {
+            return Ok(());
+        }
+        self.topology.api().check_connected()?;
+        acks::send_all(self.topology.api(), subjects, NAK).await
     }
-}
 
-impl ConsumerSource {
-    pub(super) async fn run_timers(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        tokio::try_join!(self.read_timers(inbox), self.put_off_early_timers()).map(drop)
-    }
-
-    async fn read_timers(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let (api, timers) = (&self.bus.api, &self.timers);
-        let mut slot = self.pulls[Lane::Delayed as usize].lock().await;
-        let pull = slot.insert(self.pull(Lane::Delayed).await?);
-        let mut _shown;
+    async fn move_due_retries(&self, clock: &ServerClock, inbox: &Inbox<Receipt>) -> Result<()> {
+        let api = self.topology.api();
+        let mut slot = self.pull.lock().await;
+        let pull = slot.insert(self.topology.pull(Lane::Delayed).await?);
+        let mut _reported;
         loop {
             if pull.requested() == 0 {
-                pull.request(BATCH, self.bus.options.timeout).await?;
+                pull.request(BATCH, api.timeout()).await?;
             }
-            let messages = pull.receive().await?;
-            let subjects: Vec<_> = messages.iter().filter_map(|it| it.reply.clone()).collect();
-            timers.in_hand.lock().clone_from(&subjects);
-            let now = self.server_time(&messages).await?;
-            let timed = join_all(messages.into_iter().map(|message| self.time(message, now))).await;
-            let refusal = timed.iter().find_map(|due| due.as_ref().err());
-            _shown = refusal.map(|error| {
+            let retries = pull.receive().await?;
+            let subjects: Vec<_> = retries.iter().map(|it| it.ack_subject.clone()).collect();
+            self.in_flight.lock().clone_from(&subjects);
+            self.set_clock(clock, &retries).await?;
+            let now = clock.now();
+            let moves = retries.into_iter().map(|retry| self.move_if_due(retry, now));
+            let outcomes = join_all(moves).await;
+            let refusal = outcomes.iter().find_map(|outcome| outcome.as_ref().err());
+            _reported = refusal.map(|error| {
                 inbox.report(&format!(
                     "a due retry could not be moved, and will be tried again: {error}"
                 ))
             });
-            let (mut moved, mut early) = (Vec::new(), Vec::new());
-            for (subject, due) in subjects.into_iter().zip(timed) {
-                match due.unwrap_or_else(|_| Some(Instant::now() + Duration::from_secs(1))) {
-                    None => moved.push((subject, ACK)),
-                    Some(due) => early.push((subject, due)),
+            let mut moved = Vec::new();
+            let mut early = Vec::new();
+            for (subject, outcome) in subjects.into_iter().zip(outcomes) {
+                match outcome {
+                    Ok(None) => moved.push(subject),
+                    Ok(Some(due)) => early.push((subject, due)),
+                    Err(_) => early.push((subject, Instant::now() + PAUSE_AFTER_ERROR)),
                 }
             }
-            api.signal(moved).await?;
-            timers.in_hand.lock().clear();
-            timers.early.lock().append(&mut early);
-            timers.has_early.notify_one();
+            acks::send_all(api, moved, ACK).await?;
+            self.in_flight.lock().clear();
+            self.early.lock().append(&mut early);
+            self.has_early.notify_one();
         }
     }
 
-    /// A time that the server's clock has reached since it stored these messages.
-    async fn server_time(&self, messages: &[async_nats::Message]) -> Result<Duration> {
-        let clock = &self.timers.clock;
-        let retries = messages.iter().filter(|message| !is_blank(message));
-        let stamps = retries.filter_map(|message| Stamp::parse(message.reply.as_ref()?));
-        let Some(latest) = stamps.max_by_key(|stamp| stamp.sequence) else {
-            return Ok(clock.now());
-        };
+    /// Gives the clock a reading from no earlier than when the server stored these retries.
+    async fn set_clock(&self, clock: &ServerClock, retries: &[Received]) -> Result<()> {
+        let all = retries.iter().filter(|retry| !is_blank(retry)).map(|retry| retry.metadata);
+        let Some(latest) = all.max_by_key(|metadata| metadata.sequence) else { return Ok(()) };
         if clock.is_in_doubt(latest.sequence, latest.stored) {
             // A blank message brings the time now. If it is refused, the stream's last one is next best.
-            let api = &self.bus.api;
-            let _ = api
-                .store(&self.names.subject(Lane::Delayed), None, Bytes::new(), api.deadline())
-                .await;
-            if let Some(stream) = self.bus.stream_info(RETRY_STREAM, None).await?
-                && let Ok(written) = humantime::parse_rfc3339(&stream.state.last_ts)
+            let api = self.topology.api();
+            let subject = self.topology.names().subject(Lane::Delayed);
+            let _ = api.store(&subject, None, Bytes::new(), api.deadline()).await;
+            if let Some(stream) = StreamInfo::fetch(api, RETRY_STREAM).await?
+                && let Ok(written) = wire::parse_time(&stream.state.last_ts)
+                && written >= latest.stored
             {
-                clock.observe(
-                    stream.state.last_seq,
-                    written.duration_since(SystemTime::UNIX_EPOCH)?,
-                );
+                clock.observe(stream.state.last_seq, written);
             }
         }
         clock.observe(latest.sequence, latest.stored);
-        Ok(clock.now())
+        Ok(())
     }
 
-    async fn put_off_early_timers(&self) -> Result<()> {
-        let timers = &self.timers;
+    async fn nak_early_retries(&self, clock: &ServerClock) -> Result<()> {
         loop {
-            while timers.early.lock().is_empty() {
-                timers.has_early.notified().await;
+            while self.early.lock().is_empty() {
+                self.has_early.notified().await;
             }
-            let since_beat = timers.clock.now().as_nanos() % BEAT.as_nanos();
+            let since_beat = clock.now().as_nanos() % BEAT.as_nanos();
             sleep(BEAT - Duration::from_nanos(since_beat as u64)).await;
-            let (early, now) = (timers.early.lock().clone(), Instant::now());
-            let count = early.len();
-            let naks = early.into_iter().map(|(subject, due)| (subject, put_off(due - now)));
-            self.bus.api.signal(naks.collect()).await?;
-            timers.early.lock().drain(..count);
+            let now = Instant::now();
+            let nak = |(subject, due): (Subject, Instant)| (subject, acks::delayed_nak(due - now));
+            let naks: Vec<_> = self.early.lock().iter().cloned().map(nak).collect();
+            let count = naks.len();
+            acks::send(self.topology.api(), naks.into_iter()).await?;
+            self.early.lock().drain(..count);
             sleep(QUIET).await;
         }
     }
 
-    /// Moves the retry on if it is due. Otherwise returns when it will be.
-    async fn time(&self, message: async_nats::Message, now: Duration) -> Result<Option<Instant>> {
-        if is_blank(&message) {
+    /// Returns when the retry will be due, if it is not yet.
+    async fn move_if_due(&self, retry: Received, now: Duration) -> Result<Option<Instant>> {
+        if is_blank(&retry) {
             return Ok(None);
         }
-        let ack_subject = message.reply.ok_or("JetStream sent a message that cannot be acked")?;
-        let stamp =
-            Stamp::parse(&ack_subject).ok_or("JetStream sent an ack subject of an unknown form")?;
-        let mut headers = wire::decode(message.headers.as_ref());
-        let delay = headers
-            .shift_remove(wire::DELAY)
-            .and_then(|milliseconds| milliseconds.parse::<u32>().ok())
-            .unwrap_or(0);
-        let left = (stamp.stored + Duration::from_millis(delay.into())).saturating_sub(now);
-        if !left.is_zero() {
-            return Ok(Some(Instant::now() + left));
+        let Received { metadata, mut headers, body, .. } = retry;
+        let delay = headers.shift_remove(wire::DELAY).and_then(|text| text.parse::<u32>().ok());
+        let due = metadata.stored + Duration::from_millis(delay.unwrap_or(0).into());
+        if due > now {
+            return Ok(Some(Instant::now() + (due - now)));
         }
-        let subject = self.names.subject(Lane::Retry);
-        let unique = format!("{subject}/Delayed/{}/{}", stamp.sequence, stamp.stored.as_nanos());
-        let kept_at = wire::kept_at(&headers);
-        self.bus
-            .write_copy(&subject, headers, Body { bytes: message.payload, kept_at }, &unique)
-            .await?;
+        let subject = self.topology.names().subject(Lane::Retry);
+        let id = delivery::copy_id(&subject, Lane::Delayed, metadata);
+        let body = Body { bytes: body, kept_at: wire::kept_at(&headers) };
+        store::copy(self.topology.api(), &subject, headers, &body, &id).await?;
         Ok(None)
     }
 }
 
-fn is_blank(message: &async_nats::Message) -> bool {
-    message.headers.is_none() && message.payload.is_empty()
-}
-
-fn put_off(delay: Duration) -> Bytes {
-    format!("-NAK {{\"delay\":{}}}", delay.as_nanos()).into()
+fn is_blank(message: &Received) -> bool {
+    message.headers.is_empty() && message.body.is_empty()
 }

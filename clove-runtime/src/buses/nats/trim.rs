@@ -1,17 +1,18 @@
 //! Removes the oldest messages from the channels' streams, once no consumer needs them.
 
 use std::collections::HashMap;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::{Instant, sleep};
 
+use super::api::Api;
+use super::consumers::ConsumerInfo;
 use super::streams::StreamInfo;
-use super::{Shared, settings};
+use super::{settings, store};
 use crate::Result;
 use crate::adapter::LogLimit;
 
@@ -32,8 +33,9 @@ pub(super) enum Retention {
     All,
 }
 
-#[derive(Default)]
 pub(super) struct Trimmer {
+    api: Api,
+    retention: Retention,
     streams: Mutex<HashMap<String, Watched>>,
     is_due: AtomicBool,
     log: LogLimit,
@@ -47,8 +49,28 @@ struct Watched {
 }
 
 impl Trimmer {
-    pub(super) fn include(&self, stream: &StreamInfo, retention: Retention) {
-        if excess(stream, retention).is_some() {
+    /// Trims in the background until the result is dropped.
+    pub(super) fn spawn(api: Api, retention: Retention) -> Arc<Self> {
+        let trimmer = Arc::new(Self {
+            api,
+            retention,
+            streams: Mutex::default(),
+            is_due: AtomicBool::default(),
+            log: LogLimit::default(),
+        });
+        let weak = Arc::downgrade(&trimmer);
+        tokio::spawn(async move {
+            loop {
+                sleep(INTERVAL).await;
+                let Some(trimmer) = weak.upgrade() else { return };
+                trimmer.trim_if_due().await;
+            }
+        });
+        trimmer
+    }
+
+    pub(super) fn include(&self, stream: &StreamInfo) {
+        if excess(stream, self.retention).is_some() {
             self.streams.lock().entry(stream.name().to_owned()).or_default();
         }
     }
@@ -82,29 +104,15 @@ impl Trimmer {
             );
         }
     }
-}
 
-/// Trims in the background for as long as the bus exists.
-pub(super) fn spawn(bus: &Arc<Shared>) {
-    let bus: Weak<Shared> = Arc::downgrade(bus);
-    tokio::spawn(async move {
-        loop {
-            sleep(INTERVAL).await;
-            let Some(bus) = bus.upgrade() else { return };
-            bus.trim_if_due().await;
-        }
-    });
-}
-
-impl Shared {
     pub(super) async fn trim_if_due(&self) {
-        if self.api.check_connected().is_err() || !self.trimmer.is_due.swap(false, Relaxed) {
+        if self.api.check_connected().is_err() || !self.is_due.swap(false, Relaxed) {
             return;
         }
-        let streams: Vec<_> = self.trimmer.streams.lock().keys().cloned().collect();
+        let streams: Vec<_> = self.streams.lock().keys().cloned().collect();
         for stream in streams {
             if let Err(error) = self.trim(&stream).await
-                && let Some(suppressed) = self.trimmer.log.admit()
+                && let Some(suppressed) = self.log.admit()
             {
                 tracing::warn!(stream, suppressed, "the stream could not be trimmed: {error}");
             }
@@ -112,30 +120,30 @@ impl Shared {
     }
 
     async fn trim(&self, name: &str) -> Result<()> {
-        let Some(stream) = self.stream_info(name, None).await? else { return Ok(()) };
-        let excess = excess(&stream, self.options.retention).unwrap_or(0);
-        let has_lost_a_consumer = self.trimmer.has_lost_a_consumer(&stream);
+        let Some(stream) = StreamInfo::fetch(&self.api, name).await? else { return Ok(()) };
+        let excess = excess(&stream, self.retention).unwrap_or(0);
+        let has_lost_a_consumer = self.has_lost_a_consumer(&stream);
         if excess == 0 {
             return Ok(());
         }
         if has_lost_a_consumer {
-            self.trimmer.wake();
+            self.wake();
             return Ok(());
         }
         let keep_from = self.first_needed(&stream, stream.state.first_seq + excess).await?;
         // A purge from sequence 1 would empty the stream.
         if keep_from > stream.state.first_seq.max(1) {
             let request = json!({ "seq": keep_from });
-            self.api.call::<IgnoredAny>(&format!("STREAM.PURGE.{name}"), Some(request)).await?;
+            self.api.command(&format!("STREAM.PURGE.{name}"), request).await?;
             // The excess was worked out from the average size, so there may be more.
-            self.trimmer.wake();
+            self.wake();
         }
         Ok(())
     }
 
     /// The first sequence that a consumer needs, or `limit` if that is lower.
     async fn first_needed(&self, stream: &StreamInfo, limit: u64) -> Result<u64> {
-        let consumers = self.consumers(stream.name()).await?;
+        let consumers = ConsumerInfo::list(&self.api, stream.name()).await?;
         // One has just been deleted, or a cluster has left it out.
         if consumers.len() < stream.state.consumer_count {
             return Ok(0);
@@ -147,14 +155,15 @@ impl Shared {
                 // Early releases of NATS 2.9 make such a consumer forget what it has not acked.
                 if filter == ">"
                     && consumer.num_ack_pending > 0
-                    && !self.api.client.is_server_compatible(2, 10, 0)
+                    && !self.api.client().is_server_compatible(2, 10, 0)
                 {
                     return Ok(0);
                 }
                 // A consumer's position stays behind while only other subjects get messages.
                 let from = consumer.finished() + 1;
                 if from < first
-                    && let Some(needed) = self.stored(stream.name(), from, Some(&filter)).await?
+                    && let Some(needed) =
+                        store::get(&self.api, stream.name(), from, Some(&filter)).await?
                     && needed.sequence < first
                 {
                     first = needed.sequence;
@@ -163,7 +172,7 @@ impl Shared {
             }
         }
         if let Some(consumer) = slowest {
-            self.trimmer.warn_held_back(stream, &consumer);
+            self.warn_held_back(stream, &consumer);
         }
         Ok(first)
     }

@@ -4,9 +4,9 @@ use std::time::{Duration, SystemTime};
 
 use async_nats::{HeaderMap, HeaderName, StatusCode};
 
-use crate::Headers;
 use crate::adapter::Outgoing;
 use crate::buses::shared::envelope;
+use crate::{Headers, Result};
 
 /// The headers that a NATS header block cannot hold as they are, as one JSON object.
 const ESCAPED: &str = "x-clove-headers";
@@ -18,6 +18,7 @@ pub(super) const DEDUPLICATION_ID: &str = "Nats-Msg-Id";
 
 /// JetStream refuses a block over 64 KiB.
 const MAX_HEADER_BYTES: usize = 60 * 1024;
+const BLOCK_OVERHEAD: usize = 128;
 
 pub(super) fn outgoing(message: &Outgoing) -> Option<HeaderMap> {
     // The id does not go in `Nats-Msg-Id`: a stream drops a repeat of that even on another subject.
@@ -28,18 +29,21 @@ pub(super) fn outgoing(message: &Outgoing) -> Option<HeaderMap> {
     headers.peek().is_some().then(|| encode(headers))
 }
 
-/// `unique` makes the stream drop a repeat of this copy, as after a lost reply.
-pub(super) fn copy(mut headers: Headers, unique: &str) -> HeaderMap {
-    envelope::shrink(&mut headers, MAX_HEADER_BYTES, |name, value| {
+/// `id` makes the stream drop a repeat of this copy, as after a lost reply.
+pub(super) fn copy(mut headers: Headers, id: &str, max_payload: usize) -> HeaderMap {
+    // The block must fit in a message too, with its id.
+    let limit = MAX_HEADER_BYTES.min(max_payload.saturating_sub(id.len() + BLOCK_OVERHEAD));
+    envelope::shrink(&mut headers, limit, |name, value| {
         serde_json::json!([name, value]).to_string().len()
     });
     let mut block = encode(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-    block.insert(DEDUPLICATION_ID, unique);
+    block.insert(DEDUPLICATION_ID, id);
     block
 }
 
 fn encode<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> HeaderMap {
-    let (mut block, mut escaped) = (HeaderMap::new(), indexmap::IndexMap::new());
+    let mut block = HeaderMap::new();
+    let mut escaped = indexmap::IndexMap::new();
     for (name, value) in headers {
         // The server acts on `Nats-` headers, and clients trim values.
         let is_plain = !name.is_empty()
@@ -59,7 +63,7 @@ fn encode<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> HeaderMap {
 
 pub(super) fn decode(block: Option<&HeaderMap>) -> Headers {
     let lines = block.into_iter().flat_map(HeaderMap::iter);
-    gather(
+    to_headers(
         lines.flat_map(|(name, values)| {
             values.iter().map(move |value| (name.as_ref(), value.as_str()))
         }),
@@ -83,14 +87,8 @@ pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
             && lines().enumerate().all(|(index, line)| {
                 is_legal(line) || (index > 0 && line.starts_with(char::is_whitespace))
             }));
-    (
-        gather(
-            lines()
-                .filter_map(|line| line.split_once(':'))
-                .map(|(name, value)| (name, value.trim())),
-        ),
-        is_readable,
-    )
+    let pairs = lines().filter_map(|line| line.split_once(':'));
+    (to_headers(pairs.map(|(name, value)| (name, value.trim()))), is_readable)
 }
 
 fn has_legal_status(block: &str) -> bool {
@@ -100,8 +98,9 @@ fn has_legal_status(block: &str) -> bool {
     })
 }
 
-fn gather<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> Headers {
-    let (mut headers, mut escaped) = (Headers::new(), Headers::new());
+fn to_headers<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> Headers {
+    let mut headers = Headers::new();
+    let mut escaped = Headers::new();
     for (name, value) in lines {
         match headers.get_mut(name) {
             _ if name == ESCAPED => escaped = serde_json::from_str(value).unwrap_or_default(),
@@ -117,44 +116,9 @@ fn gather<'a>(lines: impl Iterator<Item = (&'a str, &'a str)>) -> Headers {
     headers
 }
 
-/// An ack subject's tokens, from the stream's name on.
-fn ack_tokens(subject: &str) -> Option<impl Iterator<Item = &str>> {
-    let tokens = subject.strip_prefix("$JS.ACK.")?.split('.');
-    let skipped = if tokens.clone().count() == 7 { 0 } else { 2 };
-    Some(tokens.skip(skipped))
-}
-
-/// `<stream>.<consumer>`
-pub(super) fn consumer_of(ack_subject: &str) -> Option<String> {
-    Some(ack_tokens(ack_subject)?.take(2).collect::<Vec<_>>().join("."))
-}
-
-/// What a delivery's ack subject says about it.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Stamp {
-    pub(super) delivery: u32,
-    pub(super) sequence: u64,
-    /// On the server's clock, since 1970.
-    pub(super) stored: Duration,
-}
-
-impl Stamp {
-    /// `$JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<delivery>.<sequence>.<_>.<nanoseconds>.<_>[..]`
-    pub(super) fn parse(subject: &str) -> Option<Self> {
-        let mut numbers = ack_tokens(subject)?.skip(2).map(str::parse::<u64>);
-        let (delivery, sequence, stored) =
-            (numbers.next()?.ok()?, numbers.next()?.ok()?, numbers.nth(1)?.ok()?);
-        Some(Self {
-            delivery: delivery.try_into().unwrap_or(u32::MAX),
-            sequence,
-            stored: Duration::from_nanos(stored),
-        })
-    }
-
-    /// To the millisecond, as a copy carries it.
-    pub(super) fn time(&self) -> SystemTime {
-        SystemTime::UNIX_EPOCH + Duration::from_millis(self.stored.as_millis() as u64)
-    }
+/// Reads a time in one of JetStream's replies, as the time since 1970.
+pub(super) fn parse_time(text: &str) -> Result<Duration> {
+    Ok(humantime::parse_rfc3339(text)?.duration_since(SystemTime::UNIX_EPOCH)?)
 }
 
 #[cfg(test)]
@@ -179,13 +143,5 @@ mod tests {
             );
             assert_eq!(decode(Some(&block)), headers);
         }
-    }
-
-    #[test]
-    fn reads_both_forms_of_ack_subject() {
-        let stamp = Some(Stamp { delivery: 2, sequence: 7, stored: Duration::from_nanos(99) });
-        assert_eq!(Stamp::parse("$JS.ACK.s.c.2.7.5.99.0"), stamp);
-        assert_eq!(Stamp::parse("$JS.ACK._.hash.s.c.2.7.5.99.0.token"), stamp);
-        assert_eq!(Stamp::parse("$JS.ACK.s.c.2"), None);
     }
 }
