@@ -43,6 +43,7 @@ pub struct Message {
     delivery_count: u32,
     /// What [`DELIVERIES_HEADER`] said.
     earlier_deliveries: Option<u16>,
+    is_quarantined: bool,
     extra_size: u32,
 }
 
@@ -108,6 +109,7 @@ impl Message {
             failures: 0,
             delivery_count: 1,
             earlier_deliveries: None,
+            is_quarantined: false,
             extra_size: 0,
         }
     }
@@ -189,9 +191,15 @@ impl Message {
         self.delivery_count.saturating_add(self.earlier_deliveries.unwrap_or(0).into())
     }
 
-    /// For a copy that does not say how many deliveries came before it.
-    pub(crate) fn assume_earlier_deliveries(&mut self, count: u32) {
-        self.earlier_deliveries.get_or_insert(count.try_into().unwrap_or(u16::MAX));
+    /// It was read from the quarantine. If it does not say how many deliveries came before, they
+    /// were `earlier_deliveries`.
+    pub(crate) fn mark_quarantined(&mut self, earlier_deliveries: u32) {
+        self.is_quarantined = true;
+        self.earlier_deliveries.get_or_insert(earlier_deliveries.try_into().unwrap_or(u16::MAX));
+    }
+
+    pub(crate) fn is_quarantined(&self) -> bool {
+        self.is_quarantined
     }
 
     /// The producer's headers, and the reserved ones that [`with_headers`](Self::with_headers) reads.

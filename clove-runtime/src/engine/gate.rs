@@ -21,7 +21,7 @@ pub enum Demand {
 pub(super) enum Gate {
     /// Reading and handling.
     Open,
-    /// Releasing what waits for a handler, and finishing other moves. Then it opens again.
+    /// Releasing what waits for a handler. Then it opens again.
     Releasing,
     /// Releasing what waits and moving suspects to the quarantine, before `Quarantine`.
     Clearing,
@@ -39,7 +39,7 @@ pub(super) enum Gate {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Event {
     WaitedTooLong,
-    FoundSuspect,
+    QuarantineDue,
     /// Nothing more is on its way from the broker, and all that had to go back has.
     Cleared,
     QuarantineEmpty,
@@ -55,7 +55,7 @@ impl Gate {
             (Self::Stopping, _) | (_, Event::Stop) => Self::Stopping,
             (_, Event::Drain) => Self::Draining,
             (Self::Open, Event::WaitedTooLong) => Self::Releasing,
-            (Self::Open | Self::Releasing | Self::Quarantine, Event::FoundSuspect) => {
+            (Self::Open | Self::Releasing | Self::Quarantine, Event::QuarantineDue) => {
                 Self::Clearing
             }
             (Self::Releasing, Event::Cleared) => Self::Open,

@@ -98,7 +98,7 @@ impl<R: Clone> Ledger<R> {
     pub(super) fn receive_suspects(&mut self, suspects: Vec<Delivery<R>>) {
         if !suspects.is_empty() {
             self.suspects.extend(suspects);
-            self.apply(Event::FoundSuspect);
+            self.apply(Event::QuarantineDue);
         }
     }
 
@@ -203,6 +203,11 @@ impl<R: Clone> Ledger<R> {
         self.waiting.len() + self.suspects.len() + self.running + self.unsettled.len() == 0
     }
 
+    /// Whether nothing is held, and nothing is on its way that would need a handler during a shutdown.
+    pub(super) fn is_idle(&self) -> bool {
+        self.is_empty() && (self.can_release || self.gate.is_open() || self.fetches == 0)
+    }
+
     /// Whether the source can close.
     pub(super) fn is_finished(&self) -> bool {
         self.gate == Gate::Stopped && self.fetches == 0 && self.is_empty()
@@ -217,7 +222,8 @@ impl<R: Clone> Ledger<R> {
             && (fills_the_window || self.unsettled.is_full() || self.unsettled.has_moves())
     }
 
-    /// Whether nothing waits, and what was started from `since` on has had its verdict answered.
+    /// Whether nothing waits, and the broker has answered every verdict. Handlers that began before
+    /// `since` are left out.
     pub(super) fn is_done_since(&self, since: Option<Instant>) -> bool {
         let is_running = match since {
             None => self.running > 0,

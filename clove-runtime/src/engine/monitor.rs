@@ -49,6 +49,7 @@ struct State<R> {
 struct Summary {
     gate: Gate,
     is_empty: bool,
+    is_idle: bool,
     startable: usize,
     has_acks: bool,
     has_writes: bool,
@@ -59,6 +60,7 @@ impl Summary {
         Self {
             gate: ledger.gate(),
             is_empty: ledger.is_empty(),
+            is_idle: ledger.is_idle(),
             startable: ledger.startable(),
             has_acks: !ledger.unsettled().acks().is_empty(),
             has_writes: ledger.unsettled().has_unsent(),
@@ -106,7 +108,10 @@ impl<R: Clone> Monitor<R> {
             (&self.acks, now.has_acks && !before.has_acks),
             (&self.writes, now.has_writes && !before.has_writes),
             (&self.room, has_room),
-            (&self.phase, has_gate_moved || now.is_empty != before.is_empty),
+            (
+                &self.phase,
+                has_gate_moved || now.is_empty != before.is_empty || now.is_idle != before.is_idle,
+            ),
             (&self.any, is_watched),
         ];
         for (notify, is_due) in signals {

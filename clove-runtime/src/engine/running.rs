@@ -42,7 +42,7 @@ struct Engine<S: Source> {
     shared: Arc<Shared<S::Receipt>>,
     workers: Mutex<JoinSet<()>>,
     /// Ends once it has closed the source.
-    exchange: Mutex<JoinSet<()>>,
+    broker_task: Mutex<JoinSet<()>>,
     _upkeep: JoinSet<()>,
 }
 
@@ -58,15 +58,15 @@ pub(super) fn start<S: Source>(
 
     let workers = (0..consumer.labels.subscription.max_in_flight)
         .map(|index| supervised(&consumer, worker::work(Arc::clone(&shared), index)));
-    let mut exchange = JoinSet::new();
-    let task = exchange_messages(Arc::clone(&source), Arc::clone(&shared));
-    exchange.spawn_on(supervised(&consumer, task), &runtime);
+    let mut broker_task = JoinSet::new();
+    let task = talk_to_broker(Arc::clone(&source), Arc::clone(&shared));
+    broker_task.spawn_on(supervised(&consumer, task), &runtime);
     let mut upkeep = JoinSet::new();
     let task = keep_up(Arc::clone(&source), Arc::clone(&shared));
     upkeep.spawn_on(supervised(&consumer, task), &runtime);
     Box::new(Engine {
         workers: Mutex::new(workers.collect()),
-        exchange: Mutex::new(exchange),
+        broker_task: Mutex::new(broker_task),
         _upkeep: upkeep,
         source,
         shared,
@@ -92,9 +92,9 @@ fn supervised<F: Future<Output = ()>>(
 }
 
 /// Moves messages from and to the broker. As one task, so that a busy subscription wakes it once.
-async fn exchange_messages<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt>>) {
+async fn talk_to_broker<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt>>) {
     let inbox = Inbox(Arc::clone(&shared));
-    let exchanging = async {
+    let talking = async {
         tokio::join!(
             keep_reading(&*source, &inbox),
             settle::send_acks(&*source, &shared),
@@ -107,7 +107,7 @@ async fn exchange_messages<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Rece
     };
     tokio::select! {
         biased;
-        _ = exchanging => {}
+        _ = talking => {}
         () = finished => {}
     }
     if let Err(error) = catching(source.close()).await {
@@ -136,7 +136,7 @@ async fn keep_reading<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
 
 async fn keep_up<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt>>) {
     tokio::join!(
-        quarantine::keep_empty(&*source, &shared),
+        quarantine::run(&*source, &shared),
         upkeep::renew_leases(&*source, &shared),
         upkeep::release_long_waits(&shared),
         upkeep::log_long_deliveries(&shared),
@@ -170,7 +170,7 @@ impl<S: Source> Running for Engine<S> {
             let began = Instant::now();
             loop {
                 let received =
-                    ledger.wait(Signal::Phase, |it| it.is_empty().then(|| it.received())).await;
+                    ledger.wait(Signal::Phase, |it| it.is_idle().then(|| it.received())).await;
                 if self.source.backlog(due_by) == 0 || ledger.read(Ledger::gate) == Gate::Stopped {
                     return received;
                 }
@@ -198,8 +198,8 @@ impl<S: Source> Running for Engine<S> {
                 );
             }
 
-            let mut exchange = std::mem::take(&mut *self.exchange.lock());
-            if timeout_at(deadline, exchange.join_next()).await.is_err() {
+            let mut broker_task = std::mem::take(&mut *self.broker_task.lock());
+            if timeout_at(deadline, broker_task.join_next()).await.is_err() {
                 let count = ledger.read(|ledger| ledger.unsettled().len());
                 consumer.status.warn(&format!(
                     "the broker did not answer in time: {count} verdict(s) are unconfirmed"

@@ -8,7 +8,7 @@ use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 
 use super::monitor::Signal;
-use super::poison::quarantine;
+use super::poison::moves;
 use super::shared::Shared;
 use super::source::{PartialAck, Source};
 use super::unsettled::Ticket;
@@ -92,19 +92,23 @@ impl<S: Source> Sender<'_, S> {
                 Box::pin(self.repeat("an ack", ack)).await;
             }
             Write::Release(deliveries) => {
-                let left = quarantine::release_by_copy(source, policy, deliveries).await;
+                let left = moves::release_by_copy(source, policy, deliveries).await;
                 if !left.is_empty() {
                     Box::pin(self.repeat("a release", || source.release(&left))).await;
                 }
             }
             Write::Quarantine(suspects) => {
-                for round in quarantine::rounds(policy, suspects) {
+                for round in suspects.chunks(policy.suspects_at_once()) {
                     let stores = round.iter().map(|suspect| {
                         self.repeat("a quarantined message", move || {
-                            quarantine::store(source, policy, suspect)
+                            moves::to_quarantine(source, policy, suspect)
                         })
                     });
                     join_all(stores).await;
+                }
+                // The gate does not wait for a move that was refused at first.
+                if self.shared.ledger.read(|ledger| ledger.unsettled().is_refused(self.ticket)) {
+                    self.shared.quarantine_hint.notify_one();
                 }
             }
         }

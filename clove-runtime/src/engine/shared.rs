@@ -29,7 +29,7 @@ impl<R: Clone> Shared<R> {
         let workers = consumer.labels.subscription.max_in_flight;
         let slots = workers * consumer.batch.map_or(1, |batch| batch.size);
         Self {
-            policy: Policy::new(&terms, slots),
+            policy: Policy::new(&terms, workers, slots),
             ledger: Monitor::new(Ledger::new(slots, terms.release != Release::Never), workers),
             consumer,
             terms,

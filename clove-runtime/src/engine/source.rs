@@ -99,13 +99,15 @@ pub trait Source: Send + Sync + Sized + 'static {
     }
 
     /// With [`Terms::lease`]: extends the lease on the messages that are still this process's. It
-    /// must not count as a delivery. Called three times a lease.
+    /// must not count as a delivery, and must leave alone a message that has been released or settled
+    /// meanwhile. Called three times a lease.
     fn renew(&self, _receipts: &[Self::Receipt]) -> impl Future<Output = Result<()>> + Send {
         async { Err(not_implemented("renew")) }
     }
 
     /// With [`Terms::release`]: gives back messages that no handler has started, for any replica to
-    /// take at once. They keep their order, ahead of newer messages.
+    /// take at once. They keep their order, ahead of newer messages, in the queue that they came from,
+    /// which may be the quarantine.
     fn release(
         &self,
         _deliveries: &[Delivery<Self::Receipt>],

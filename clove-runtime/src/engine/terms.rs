@@ -36,7 +36,8 @@ impl Terms {
         self
     }
 
-    /// The messages die with the process, so a shutdown handles the backlog first.
+    /// The messages die with the process, so a shutdown handles the backlog first. A bus that
+    /// is neither this nor durable, such as Pub/Sub, has no backlog.
     pub fn in_process(mut self) -> Self {
         self.in_process = true;
         self

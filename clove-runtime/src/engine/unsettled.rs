@@ -23,7 +23,8 @@ pub(super) struct Unsettled<R> {
     /// Totals over `writes`.
     messages: usize,
     bytes: usize,
-    moves: usize,
+    /// The writes that reading waits for.
+    moves: HashSet<Ticket>,
 }
 
 impl<R: Clone> Unsettled<R> {
@@ -36,7 +37,7 @@ impl<R: Clone> Unsettled<R> {
             last_ticket: 0,
             messages: 0,
             bytes: 0,
-            moves: 0,
+            moves: HashSet::new(),
         }
     }
 
@@ -61,7 +62,9 @@ impl<R: Clone> Unsettled<R> {
         let ticket = Ticket(self.last_ticket);
         self.messages += write.receipts().count();
         self.bytes += write.bytes();
-        self.moves += usize::from(write.is_move());
+        if write.is_move() {
+            self.moves.insert(ticket);
+        }
         let write = Arc::new(write);
         self.unsent.push((ticket, Arc::clone(&write)));
         self.writes.insert(ticket, write);
@@ -77,6 +80,14 @@ impl<R: Clone> Unsettled<R> {
 
     pub(super) fn mark_refused(&mut self, ticket: Ticket) {
         self.refused.insert(ticket);
+        // The broker may be full, and then only consuming makes room for the copy.
+        if self.writes.get(&ticket).is_some_and(|write| matches!(**write, Write::Quarantine(_))) {
+            self.moves.remove(&ticket);
+        }
+    }
+
+    pub(super) fn is_refused(&self, ticket: Ticket) -> bool {
+        self.refused.contains(&ticket)
     }
 
     pub(super) fn mark_accepted(&mut self, ticket: Ticket) {
@@ -84,7 +95,7 @@ impl<R: Clone> Unsettled<R> {
         self.refused.remove(&ticket);
         self.messages -= write.receipts().count();
         self.bytes -= write.bytes();
-        self.moves -= usize::from(write.is_move());
+        self.moves.remove(&ticket);
     }
 
     /// In messages.
@@ -97,7 +108,7 @@ impl<R: Clone> Unsettled<R> {
     }
 
     pub(super) fn has_moves(&self) -> bool {
-        self.moves > 0
+        !self.moves.is_empty()
     }
 
     pub(super) fn has_refusals(&self) -> bool {

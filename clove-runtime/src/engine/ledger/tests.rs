@@ -27,7 +27,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let events = [Event::WaitedTooLong, Event::FoundSuspect, Event::QuarantineEmpty];
+    let events = [Event::WaitedTooLong, Event::QuarantineDue, Event::QuarantineEmpty];
     prop_oneof![
         8 => (0_u32..5, 0_u32..9).prop_map(|(count, n)| Step::Receive { count, suspects: n / 7 }),
         16 => (0..SLOTS).prop_map(Step::Start),
@@ -179,7 +179,8 @@ impl Model {
         held.sort_unstable();
         assert_eq!(held, Vec::from_iter(self.places.keys().copied()));
         assert_eq!(self.ledger.is_empty(), held.is_empty());
-        if self.places.values().any(|place| matches!(place, Place::Moving | Place::Suspect)) {
+        let is_moving = |place: &Place| matches!(place, Place::Moving | Place::Suspect);
+        if self.places.values().any(is_moving) && !self.ledger.unsettled().has_refusals() {
             assert_eq!(self.ledger.room(0), 0, "newer messages would overtake them");
         }
     }

@@ -6,8 +6,9 @@
 //! beside them, and a message's last delivery runs alone. Only a message that fails that one is
 //! dead-lettered.
 //!
-//! `policy` has the arithmetic, and `quarantine` carries it out.
+//! `policy` has the arithmetic, and the other two modules carry it out.
 
+pub(super) mod moves;
 mod policy;
 pub(super) mod quarantine;
 

@@ -17,12 +17,13 @@ const LONG_PATIENCE: Duration = Duration::from_secs(30);
 pub(in crate::engine) struct Policy {
     max_deliveries: Option<u32>,
     release: Release,
+    workers: usize,
     slots: usize,
 }
 
 impl Policy {
-    pub(in crate::engine) fn new(terms: &Terms, slots: usize) -> Self {
-        Self { max_deliveries: terms.max_deliveries, release: terms.release, slots }
+    pub(in crate::engine) fn new(terms: &Terms, workers: usize, slots: usize) -> Self {
+        Self { max_deliveries: terms.max_deliveries, release: terms.release, workers, slots }
     }
 
     /// Removes the suspects from messages that have just arrived, and returns them.
@@ -52,13 +53,25 @@ impl Policy {
 
     /// A consumer with one handler starts messages in the broker's order.
     pub(super) fn keeps_order(&self) -> bool {
-        self.slots == 1
+        self.workers == 1
+    }
+
+    /// How many suspects may be written side by side. One at a time keeps their order, which matters
+    /// for those that were only released too often.
+    pub(in crate::engine) fn suspects_at_once(&self) -> usize {
+        if self.slots == 1 { 1 } else { usize::MAX }
     }
 
     /// Where the broker would count a release, a copy that carries the true count takes its place.
     /// But a copy goes to the back of the queue.
-    pub(super) fn releases_by_copy(&self) -> bool {
-        self.release == Release::Counted && !self.keeps_order()
+    pub(super) fn releases_by_copy(&self, message: &Message) -> bool {
+        self.release == Release::Counted
+            && self.has_quarantine()
+            && (!self.keeps_order() || message.is_quarantined())
+    }
+
+    pub(super) fn is_last_delivery(&self, message: &Message) -> bool {
+        message.deliveries() >= self.max()
     }
 
     /// Whether there has really been a crash while this message from the quarantine was held.
@@ -73,7 +86,7 @@ impl Policy {
 
     /// For a suspect's copy. It always leaves one delivery, so that the suspect gets to run alone.
     pub(super) fn headers_for_quarantine(&self, message: &Message) -> Headers {
-        let earlier = if self.counts_only_crashes() {
+        let earlier = if self.counts_only_crashes() || message.is_quarantined() {
             (message.deliveries() - 1).min(self.max() - 1)
         } else {
             self.ordinary_deliveries()
@@ -82,8 +95,8 @@ impl Policy {
     }
 
     /// Format 1 stored no count in the quarantine, where every message had had the ordinary ones.
-    pub(super) fn complete_count(&self, message: &mut Message) {
-        message.assume_earlier_deliveries(self.ordinary_deliveries());
+    pub(super) fn mark_quarantined(&self, message: &mut Message) {
+        message.mark_quarantined(self.ordinary_deliveries());
     }
 
     /// How many messages may run together on this message's delivery from the quarantine, itself
@@ -103,7 +116,7 @@ impl Policy {
     }
 
     fn counts_only_crashes(&self) -> bool {
-        self.release != Release::Counted || self.releases_by_copy()
+        self.release != Release::Counted || !self.keeps_order()
     }
 
     /// How many deliveries a message has before it is a suspect.
@@ -125,7 +138,12 @@ mod tests {
     use crate::subscription::Subscription;
 
     fn policy(max_deliveries: u32, slots: usize) -> Policy {
-        Policy { max_deliveries: Some(max_deliveries), release: Release::Counted, slots }
+        Policy {
+            max_deliveries: Some(max_deliveries),
+            release: Release::Counted,
+            workers: slots,
+            slots,
+        }
     }
 
     fn delivered(count: u32, headers: Headers) -> Message {
@@ -165,7 +183,7 @@ mod tests {
             for _ in 0..releases {
                 message = delivered(1, Policy::headers_for_release(&message));
             }
-            prop_assert!(policy.releases_by_copy() && !is_suspect(&policy, message));
+            prop_assert!(policy.releases_by_copy(&message) && !is_suspect(&policy, message));
         }
     }
 }
