@@ -55,6 +55,10 @@ pub fn di(options: TokenStream, item: TokenStream) -> TokenStream {
 /// | `max_in_flight = 8` | Handlers running at once. Default 1. |
 /// | `retry(attempts = 5)` | Runs of the handler, the first included. Default 1. |
 /// | `retry(.., backoff(base = "250ms", factor = 2, max = "30s", jitter = true))` | The wait between them. Only `base` is required. |
+/// | `retry(within = "24h")` | Retries until this long after the first failure. Without `backoff`, it backs off from 1 s to 5 min. |
+/// | `breaker`, `breaker(failures = 5, max = "30s")` | After that many failures in a row, stops reading and probes with one message at a time. |
+/// | `rate = "10/s"`, `rate(per_replica = "10/s")` | Starts of the handler for each second (`s`), minute (`m`) or hour (`h`). |
+/// | `ordered` | Messages with one key run one at a time and in order, over all replicas and through retries. |
 /// | `timeout = "30s"` | Cancels the handler, as a failure. Default none. |
 /// | `batch(size = 100, wait = "50ms")` | The handler takes `Vec<T>`, and `&[Message]` in place of `&Message`. |
 /// | `validate` | Enforces the payload's `schemars::JsonSchema`. Needs the `validate` feature. |

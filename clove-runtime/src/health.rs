@@ -42,6 +42,10 @@ pub struct Health {
 pub enum State {
     /// It is.
     Consuming,
+    /// An operator has paused it, or its breaker is open. `detail` says which.
+    Paused,
+    /// Only one replica is active at a time, and it is another.
+    Standby,
     /// The broker cannot be reached, or refuses what consuming needs. Clove keeps trying.
     Reconnecting,
     /// It has not been started, it has been shut down, or one of its tasks has died.
@@ -51,9 +55,17 @@ pub enum State {
 /// The live record behind a [`Health`] row.
 pub(crate) struct Status {
     row: Mutex<Health>,
+    /// What `row` says in place of `Consuming`.
+    hold: Mutex<Option<Hold>>,
     problems: Mutex<BTreeMap<u64, String>>,
     next_problem: AtomicU64,
     log: LogLimit,
+}
+
+struct Hold {
+    state: State,
+    detail: String,
+    since: SystemTime,
 }
 
 impl Status {
@@ -69,6 +81,7 @@ impl Status {
         };
         Arc::new(Self {
             row: Mutex::new(row),
+            hold: Mutex::default(),
             problems: Mutex::default(),
             next_problem: AtomicU64::new(0),
             log: LogLimit::for_consumer(consumer),
@@ -107,8 +120,39 @@ impl Status {
         before != State::Reconnecting
     }
 
+    /// Sets why the subscription takes no messages although it is connected, and logs a change.
+    pub(crate) fn set_hold(&self, reason: Option<(State, String)>) {
+        let mut hold = self.hold.lock();
+        let before = hold.take();
+        let since = before.as_ref().map(|hold| (hold.state, hold.since));
+        *hold = reason.map(|(state, detail)| Hold {
+            state,
+            detail: text::bounded(&detail),
+            since: since.filter(|(was, _)| *was == state).map_or_else(SystemTime::now, |it| it.1),
+        });
+        if hold.as_ref().map(|hold| hold.state) == before.map(|hold| hold.state) {
+            return;
+        }
+        let change =
+            hold.as_ref().map_or("active".to_owned(), |hold| text::printable(&hold.detail));
+        drop(hold);
+        let mut row = self.row.lock();
+        if row.state == State::Consuming {
+            row.since = SystemTime::now();
+        }
+        let Health { bus, consumer, .. } = row.clone();
+        drop(row);
+        if let Some(suppressed) = self.log.admit() {
+            tracing::info!(bus, consumer, suppressed, "{change}");
+        }
+    }
+
     pub(crate) fn row(&self) -> Health {
         let mut row = self.row.lock().clone();
+        if let Some(hold) = self.hold.lock().as_ref().filter(|_| row.state == State::Consuming) {
+            row.set(hold.state, Some(&hold.detail));
+            row.since = hold.since;
+        }
         let mut details = Vec::from_iter(row.detail.take());
         for problem in self.problems.lock().values() {
             if details.len() < MAX_DETAILS && !details.contains(problem) {

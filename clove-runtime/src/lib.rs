@@ -50,7 +50,7 @@ mod text;
 
 #[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
 pub use adapter::Tls;
-pub use adapter::{BoxBus, Bus, Capabilities, Retries};
+pub use adapter::{BoxBus, Bus, Capabilities};
 pub use app::{App, AppBuilder, BootError, Dispatch, HarnessError, Location, Override, Problem};
 #[cfg(feature = "dead-letters")]
 pub use app::{DeadLetters, SubscriptionStatus};
@@ -71,16 +71,17 @@ pub use codec::Raw;
 pub use context::{ContextError, Hooks, Scope, Trigger};
 pub use dead_letter::DeadLetter;
 pub use delivery::BatchError;
-pub use error::{Error, Reject, Result, RetryAfter, reject, retry_after};
+pub use error::{Defer, Error, Reject, Result, RetryAfter, defer, reject, retry_after};
 pub use health::{Health, State};
 pub use message::{Headers, Message};
 pub use outcome::Outcome;
 pub use publish::{Publish, Publisher};
+pub use retry::Retries;
 
 /// What most files of an application import.
 pub mod prelude {
     pub use crate::{Bus, Channel, Hooks, MemoryBus, Message, Outcome, Result, Trigger};
-    pub use crate::{bus, consumer, di, reject, retry_after, service};
+    pub use crate::{bus, consumer, defer, di, reject, retry_after, service};
 }
 
 /// Defines `Ctx`, `Buses` and `app()` from what `clove_build::generate()` found.
@@ -120,7 +121,7 @@ pub mod __private {
     pub use crate::codec::validate::*;
     pub use crate::codec::{Encode, Format, Payload};
     pub use crate::context::{Context, Lifetime, Needs, Provides, Scopes, open_scope, slot_key};
-    pub use crate::delivery::{BatchPolicy, Input};
+    pub use crate::delivery::{BatchPolicy, BreakerPolicy, Input, RatePolicy};
     pub use crate::feature_macros::*;
     pub use crate::retry::{Backoff, RetryPolicy};
     pub use crate::{

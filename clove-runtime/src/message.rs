@@ -1,5 +1,6 @@
 //! A delivered message and its headers.
 
+use std::num::NonZeroU64;
 use std::sync::{Arc, LazyLock};
 use std::time::SystemTime;
 
@@ -16,6 +17,9 @@ pub const ATTEMPT_HEADER: &str = "x-clove-attempt";
 
 /// On a copy: how many deliveries the message had without a verdict before it was copied.
 const DELIVERIES_HEADER: &str = "x-clove-deliveries";
+
+/// On a retry: when the handler first failed on the message, in milliseconds since 1970.
+const FIRST_FAILURE_HEADER: &str = "x-clove-first-failure";
 
 const RESERVED_PREFIX: &str = "x-clove-";
 
@@ -39,6 +43,8 @@ pub struct Message {
     headers: Option<Arc<Headers>>,
     timestamp: Option<SystemTime>,
     failures: u32,
+    /// What [`FIRST_FAILURE_HEADER`] said.
+    first_failure: Option<NonZeroU64>,
     /// The broker's count, from 1.
     delivery_count: u32,
     /// What [`DELIVERIES_HEADER`] said.
@@ -107,6 +113,7 @@ impl Message {
             headers: None,
             timestamp: None,
             failures: 0,
+            first_failure: None,
             delivery_count: 1,
             earlier_deliveries: None,
             is_quarantined: false,
@@ -146,6 +153,7 @@ impl Message {
         let attempt = headers.get(ATTEMPT_HEADER).and_then(|it| it.parse::<u32>().ok());
         self.failures = attempt.map_or(0, |attempt| attempt.saturating_sub(1));
         self.earlier_deliveries = headers.get(DELIVERIES_HEADER).and_then(|it| it.parse().ok());
+        self.first_failure = headers.get(FIRST_FAILURE_HEADER).and_then(|it| it.parse().ok());
         headers.retain(|name, _| !is_reserved(name));
         self.headers = (!headers.is_empty()).then(|| Arc::new(headers));
         self
@@ -182,8 +190,31 @@ impl Message {
 
 /// For the engine.
 impl Message {
+    pub(crate) fn subscription_name(&self) -> &'static str {
+        self.subscription
+    }
+
     pub(crate) fn shared_id(&self) -> Option<SmolStr> {
         self.id.clone()
+    }
+
+    /// Messages with no key share the empty one.
+    pub(crate) fn order_key(&self) -> SmolStr {
+        self.key.clone().unwrap_or_default()
+    }
+
+    /// When the handler first failed, in milliseconds since 1970. A redrive starts afresh.
+    pub(crate) fn first_failure(&self) -> Option<NonZeroU64> {
+        self.first_failure.filter(|_| self.failures > 0)
+    }
+
+    pub(crate) fn stamp_first_failure(headers: &mut Headers, time: NonZeroU64) {
+        headers.insert(FIRST_FAILURE_HEADER.to_owned(), time.to_string());
+    }
+
+    /// The message as its copy with `headers` would arrive.
+    pub(crate) fn retried_in_place(self, headers: Headers) -> Self {
+        self.with_headers(headers).with_delivery_count(1)
     }
 
     /// Deliveries since the last verdict, this one included, across the copies made meanwhile.
@@ -207,6 +238,9 @@ impl Message {
         let mut headers = self.headers().clone();
         if failures > 0 {
             headers.insert(ATTEMPT_HEADER.to_owned(), failures.saturating_add(1).to_string());
+        }
+        if let Some(time) = self.first_failure() {
+            Self::stamp_first_failure(&mut headers, time);
         }
         if let Some(deliveries) = deliveries {
             headers.insert(DELIVERIES_HEADER.to_owned(), deliveries.to_string());

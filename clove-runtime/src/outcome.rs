@@ -2,14 +2,14 @@
 
 use std::time::Duration;
 
-use crate::Headers;
+use crate::{Headers, Message};
 
 /// What happens to a message after its handler has run.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Outcome {
     /// Handled: the broker may forget it.
     Ack,
-    /// Failed with attempts left: it is delivered again.
+    /// It is delivered again: it failed with attempts left, or was deferred.
     #[non_exhaustive]
     Retry {
         /// The only subscription that sees it again.
@@ -18,7 +18,7 @@ pub enum Outcome {
         delay: Duration,
         /// The producer's headers and the stamped counter.
         headers: Headers,
-        /// Failed runs of the handler, this one included.
+        /// Failed runs of the handler, this one included unless it spent no attempt.
         failures: u32,
     },
     /// Given up on: it is dead-lettered.
@@ -31,6 +31,11 @@ pub enum Outcome {
 }
 
 impl Outcome {
+    pub(crate) fn retry(message: &Message, delay: Duration, failures: u32) -> Self {
+        let headers = message.headers_for_copy(failures, None);
+        Self::Retry { subscription: message.subscription_name(), delay, headers, failures }
+    }
+
     pub(crate) fn label(&self) -> &'static str {
         match self {
             Self::Ack => "ack",

@@ -1,5 +1,7 @@
 //! A message on its way to a broker.
 
+use std::time::Duration;
+
 use bytes::Bytes;
 use smol_str::SmolStr;
 
@@ -21,6 +23,7 @@ pub(crate) struct Extras {
     pub(crate) id: Option<SmolStr>,
     pub(crate) key: Option<SmolStr>,
     pub(crate) headers: Headers,
+    pub(crate) delay: Option<Duration>,
 }
 
 impl Outgoing {
@@ -62,6 +65,13 @@ impl Outgoing {
     /// The producer's headers. A bus that cannot carry them must refuse the message.
     pub fn headers(&self) -> &Headers {
         self.extras.as_ref().map_or_else(|| no_headers(), |extras| &extras.headers)
+    }
+
+    /// How long after the broker has stored it the message is due: above zero, and up to a year. Only
+    /// on a bus whose features have delays. The adapter either keeps the message from its sources
+    /// until then, or stores the delay with it and has each source's inbox postpone it.
+    pub fn delay(&self) -> Option<Duration> {
+        self.extras.as_ref()?.delay
     }
 
     /// The bytes in the channel, id, key and headers.

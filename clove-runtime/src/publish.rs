@@ -3,6 +3,7 @@
 use std::fmt;
 use std::future::{IntoFuture, Ready, ready};
 use std::sync::Arc;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::{BoxFuture, Either};
@@ -11,6 +12,7 @@ use tracing::Instrument;
 use crate::adapter::Outgoing;
 use crate::codec::Encode;
 use crate::message::is_reserved;
+use crate::retry::LONGEST_DELAY;
 use crate::telemetry::{self, PublishMeters};
 use crate::{BoxBus, ChannelFor, PublishError};
 
@@ -88,7 +90,8 @@ pub struct Publish<'a> {
 }
 
 impl Publish<'_> {
-    /// Sets the partition key, which consumers read as [`Message::key`](crate::Message::key).
+    /// Sets the partition key, which an `ordered` consumer keeps order by, and which handlers read as
+    /// [`Message::key`](crate::Message::key).
     pub fn key(mut self, key: impl AsRef<str>) -> Self {
         self.message.extras().key = Some(key.as_ref().into());
         self
@@ -110,6 +113,26 @@ impl Publish<'_> {
         }
         self.message.extras().headers.insert(name, value.into());
         self
+    }
+
+    /// No handler gets the message earlier than this long from now. At most a year.
+    pub fn delay(mut self, delay: Duration) -> Self {
+        let Shared { name, bus, .. } = self.publisher;
+        if !bus.features.delays {
+            self.problem = Some(format!(
+                "the bus `{name}` cannot delay a publish: remove the delay, or use a bus that can"
+            ));
+        } else if delay > LONGEST_DELAY {
+            let seconds = delay.as_secs();
+            self.problem = Some(format!("a delay of {seconds}s is over the limit of a year"));
+        }
+        self.message.extras().delay = Some(delay).filter(|delay| !delay.is_zero());
+        self
+    }
+
+    /// No handler gets the message earlier than `time`. One that has passed means now.
+    pub fn at(self, time: SystemTime) -> Self {
+        self.delay(time.duration_since(SystemTime::now()).unwrap_or_default())
     }
 
     fn take_problem(&mut self) -> Option<String> {

@@ -1,51 +1,126 @@
 //! How often a failed message is tried again, and how long it waits.
 
-use std::time::Duration;
+use std::fmt;
+use std::num::NonZeroU64;
+use std::time::{Duration, SystemTime};
 
+use humantime::format_duration;
+
+use crate::error::Request;
 use crate::{Error, Message, Outcome, text};
 
-const LONGEST_DELAY: Duration = Duration::from_secs(30 * 24 * 3600);
+const DAY: Duration = Duration::from_secs(24 * 3600);
+const LONGEST_RETRY_DELAY: Duration = DAY.saturating_mul(30);
+/// For a deferred message and for a delayed publish.
+pub(crate) const LONGEST_DELAY: Duration = DAY.saturating_mul(366);
+
+/// What a bus does with a failed message.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Retries {
+    /// It never comes back.
+    None,
+    /// It comes back at once.
+    Immediate,
+    /// It comes back after the delay asked for.
+    Delayed,
+}
 
 /// A consumer's `retry(..)` option.
 #[derive(Clone, Copy, Debug)]
 pub struct RetryPolicy {
-    /// Runs of the handler, the first included.
-    pub attempts: u32,
+    /// Runs of the handler, the first included. `None` leaves the limit to `within`.
+    pub attempts: Option<u32>,
+    /// How long after the first failure the retries go on.
+    pub within: Option<Duration>,
     /// `None` retries at once.
     pub backoff: Option<Backoff>,
 }
 
 impl RetryPolicy {
-    /// The verdict on a message whose handler returned `error`.
-    pub(crate) fn judge(
-        &self,
-        subscription: &'static str,
-        message: &Message,
-        error: &Error,
-    ) -> Outcome {
-        if let Some(reason) = error.reject_reason() {
-            return Outcome::Reject { reason: text::bounded(reason), failures: message.failures() };
-        }
-        let failures = message.attempt();
-        if failures >= self.attempts {
-            let reason = match self.attempts {
-                1 => error.to_string(),
-                _ => format!("Retries exhausted after {failures} attempt(s): {error}"),
-            };
-            return Outcome::Reject { reason: text::bounded(&reason), failures };
-        }
-        let backoff = || self.backoff.map_or(Duration::ZERO, |backoff| backoff.delay(failures));
-        let delay = error.requested_delay().unwrap_or_else(backoff);
-        if delay > LONGEST_DELAY {
-            let reason = format!(
-                "Asked for a retry after {}s, over the limit of 30 days: {error}",
-                delay.as_secs()
-            );
-            return Outcome::Reject { reason: text::bounded(&reason), failures };
-        }
-        let headers = message.headers_for_copy(failures, None);
-        Outcome::Retry { subscription, delay, headers, failures }
+    pub(crate) const ONCE: Self = Self { attempts: Some(1), within: None, backoff: None };
+
+    pub(crate) fn retries(&self) -> bool {
+        self.attempts != Some(1)
     }
+
+    /// The verdict on a message whose handler returned `error`. A failure that `is_excused` spends no
+    /// attempt.
+    pub(crate) fn judge(&self, message: &Message, error: &Error, is_excused: bool) -> Outcome {
+        let reject = |reason: &str| Outcome::Reject {
+            reason: text::bounded(reason),
+            failures: message.failures(),
+        };
+        let again = |delay| Outcome::retry(message, delay, message.failures());
+        let requested_delay = match error.request() {
+            Some(Request::Reject(reason)) => return reject(reason),
+            Some(Request::Defer(delay)) if *delay > LONGEST_DELAY => {
+                return reject(&format!(
+                    "Deferred for {}s, over the limit of a year",
+                    delay.as_secs()
+                ));
+            }
+            Some(Request::Defer(delay)) => return again(*delay),
+            Some(Request::RetryAfter(delay)) => Some(*delay),
+            None => None,
+        };
+        if is_excused {
+            return again(requested_delay.unwrap_or_default().min(LONGEST_RETRY_DELAY));
+        }
+        self.spend_attempt(message, error, requested_delay)
+    }
+
+    fn spend_attempt(&self, message: &Message, error: &Error, delay: Option<Duration>) -> Outcome {
+        let failures = message.attempt();
+        let reject = |reason: String| Outcome::Reject { reason: text::bounded(&reason), failures };
+        let now = now_in_milliseconds();
+        let first_failure = message.first_failure().unwrap_or(now);
+        let elapsed = Duration::from_millis(now.get().saturating_sub(first_failure.get()));
+        let time_left = self.within.map_or(Duration::MAX, |within| within.saturating_sub(elapsed));
+        if !self.retries() {
+            return reject(error.to_string());
+        }
+        if self.attempts.is_some_and(|attempts| failures >= attempts) || time_left.is_zero() {
+            return reject(format!("Retries exhausted after {failures} attempt(s): {error}"));
+        }
+        // The last wait is cut short, so that the last attempt falls on the deadline.
+        let backoff = self.backoff.map_or(Duration::ZERO, |backoff| backoff.delay(failures));
+        let delay = delay.unwrap_or(backoff.min(time_left));
+        if delay > LONGEST_RETRY_DELAY {
+            let seconds = delay.as_secs();
+            return reject(format!(
+                "Asked for a retry after {seconds}s, over the limit of 30 days: {error}"
+            ));
+        }
+        let mut outcome = Outcome::retry(message, delay, failures);
+        if let (Outcome::Retry { headers, .. }, Some(_)) = (&mut outcome, self.within) {
+            Message::stamp_first_failure(headers, first_failure);
+        }
+        outcome
+    }
+}
+
+/// Says how long the retries last.
+impl fmt::Display for RetryPolicy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let within = self.within.unwrap_or(Duration::MAX);
+        match (self.attempts, self.backoff) {
+            (Some(1), _) => f.write_str("none"),
+            (None, _) => write!(f, "for {}", format_duration(within)),
+            (Some(attempts), None) => write!(f, "{attempts} attempts with no wait"),
+            (Some(attempts), Some(backoff)) => {
+                let longest = backoff.longest_total(attempts - 1).min(within);
+                write!(f, "{attempts} attempts over at most {}", format_duration(longest))
+            }
+        }
+    }
+}
+
+/// The wall clock, since another process may go on with the retries. It also moves on with tokio's
+/// paused clock, so that a test need not wait.
+fn now_in_milliseconds() -> NonZeroU64 {
+    let skipped = tokio::time::Instant::now().into_std().duration_since(std::time::Instant::now());
+    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + skipped;
+    NonZeroU64::MIN.saturating_add(since_1970.as_millis() as u64)
 }
 
 /// A delay that grows with each failure.
@@ -76,6 +151,16 @@ impl Backoff {
         let grown = Duration::try_from_secs_f64(self.base.as_secs_f64() * growth);
         let delay = grown.map_or(self.max, |grown| grown.min(self.max));
         if self.jitter { delay / 2 + (delay / 2).mul_f64(fastrand::f64()) } else { delay }
+    }
+
+    /// The sum of the first `count` waits, with no jitter.
+    fn longest_total(&self, count: u32) -> Duration {
+        // By then the waits have stopped growing, unless the factor is next to 1.
+        const GROWING: u32 = 1000;
+        let plain = Self { jitter: false, ..*self };
+        let growing: Duration = (1..=count.min(GROWING)).map(|n| plain.delay(n)).sum();
+        let total = growing + plain.delay(count).saturating_mul(count.saturating_sub(GROWING));
+        Duration::from_millis(total.as_millis().try_into().unwrap_or(u64::MAX))
     }
 }
 

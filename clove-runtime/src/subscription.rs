@@ -12,6 +12,10 @@ pub struct Subscription {
     pub name: &'static str,
     /// How many handlers run at once. Clove enforces it.
     pub max_in_flight: usize,
+    /// Whether one replica is active at a time: the one that holds the source's `lock`.
+    pub exclusive: bool,
+    /// Whether messages with one key are handled in order. Such a subscription is exclusive too.
+    pub ordered: bool,
     /// Every subscription that the application has on this bus, also those that `only` and `except`
     /// leave to other processes. It may be empty, and its items have no siblings of their own.
     ///
@@ -23,7 +27,15 @@ pub struct Subscription {
 impl Subscription {
     /// A subscription to one channel, with one handler at a time.
     pub const fn new(channel: &'static str, name: &'static str) -> Self {
-        Self { channel, pattern: false, name, max_in_flight: 1, siblings: &[] }
+        Self {
+            channel,
+            pattern: false,
+            name,
+            max_in_flight: 1,
+            exclusive: false,
+            ordered: false,
+            siblings: &[],
+        }
     }
 
     /// Whether the two share their messages, however else they are set up.

@@ -12,6 +12,8 @@ pub struct Job {
     pub fails: u32,
     /// With this, those attempts ask for a retry after so many seconds.
     pub retry_after: Option<u64>,
+    /// Its first start in a process defers it for this long.
+    pub defer_ms: Option<u64>,
     pub sleep_ms: u64,
     /// Like `sleep_ms`, and keeps its thread.
     pub block_ms: u64,

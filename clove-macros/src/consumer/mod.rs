@@ -1,12 +1,17 @@
 //! `#[consumer]`.
 
+mod limits;
 mod options;
+mod retry;
+mod values;
 
 use std::time::Duration;
 
-use options::{Backoff, Channel, Options, Validate};
+use limits::{Breaker, Rate};
+use options::{Channel, Options, Validate};
 use proc_macro2::{Span, TokenStream};
 use quote::{quote, quote_spanned};
+use retry::Backoff;
 use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 use syn::{Error, FnArg, Ident, ItemFn, LitStr, Result, Signature, Type};
@@ -32,13 +37,17 @@ fn register(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
     let buses = scan::buses().ok_or_else(|| Error::new(Span::call_site(), NOT_AN_APPLICATION))?;
     let bus_field = bus_field(&options.bus, &buses)?;
 
-    let Options { bus, subscription, max_in_flight, retry, .. } = &options;
+    let Options { bus, subscription, max_in_flight, retry, ordered, .. } = &options;
     let (channel, pattern) = match &options.channel {
         Channel::Literal(name) => (quote!(#name), false),
         Channel::Pattern(selector) => (quote!(#selector), true),
         Channel::Typed(path) => (quote_spanned!(path.span()=> __rt::bare_channel(#path)), false),
     };
-    let (function, attempts) = (signature.ident.unraw().to_string(), retry.attempts);
+    let function = signature.ident.unraw().to_string();
+    let attempts = optional(retry.attempts.map(|attempts| quote!(#attempts)));
+    let within = optional(retry.within.map(duration));
+    let breaker = optional(options.breaker.as_ref().map(breaker));
+    let rate = optional(options.rate.as_ref().map(rate));
     let backoff = optional(retry.backoff.as_ref().map(backoff));
     let timeout = optional(options.timeout.map(duration));
     let (schema, flaw) = handler.schema(options.validate.as_ref());
@@ -91,9 +100,12 @@ fn register(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
                 pattern: #pattern,
                 subscription: #subscription,
                 max_in_flight: #max_in_flight as usize,
-                retry: __rt::RetryPolicy { attempts: #attempts, backoff: #backoff },
+                retry: __rt::RetryPolicy { attempts: #attempts, within: #within, backoff: #backoff },
                 timeout: #timeout,
                 batch: #batch,
+                ordered: #ordered,
+                breaker: #breaker,
+                rate: #rate,
                 description: #description,
                 flaw: || #flaw,
                 run: __run,
@@ -253,6 +265,16 @@ fn here(tokens: &impl Spanned) -> Span {
 fn backoff(&Backoff { base, factor, max, jitter }: &Backoff) -> TokenStream {
     let (base, max) = (duration(base), duration(max));
     quote!(__rt::Backoff { base: #base, factor: #factor, max: #max, jitter: #jitter })
+}
+
+fn breaker(&Breaker { failures, max }: &Breaker) -> TokenStream {
+    let max = duration(max);
+    quote!(__rt::BreakerPolicy { failures: #failures, max: #max })
+}
+
+fn rate(&Rate { starts, period, per_replica, .. }: &Rate) -> TokenStream {
+    let period = duration(period);
+    quote!(__rt::RatePolicy { starts: #starts, period: #period, per_replica: #per_replica })
 }
 
 fn duration(duration: Duration) -> TokenStream {

@@ -6,12 +6,12 @@ use proc_macro2::{Span, TokenStream};
 use quote::ToTokens;
 use syn::meta::ParseNestedMeta;
 use syn::parse::Parser;
-use syn::{Error, Lit, LitBool, LitStr, Path, Result, Token, parenthesized};
+use syn::{Error, Lit, LitStr, Path, Result, Token, parenthesized};
 
+use super::limits::{Breaker, Rate, parse_breaker, parse_rate};
+use super::retry::{Retry, parse_retry};
+use super::values::{count, duration, is_bare, name_of, nested, set, text, unknown};
 use crate::scan::suggest;
-
-const LONGEST_DURATION: Duration = Duration::from_secs(30 * 24 * 3600);
-const DEFAULT_MAX_BACKOFF: Duration = Duration::from_secs(30);
 
 pub(super) struct Options {
     pub(super) bus: LitStr,
@@ -23,6 +23,9 @@ pub(super) struct Options {
     pub(super) validate: Option<Validate>,
     /// The size and the wait.
     pub(super) batch: Option<(u32, Duration)>,
+    pub(super) ordered: bool,
+    pub(super) breaker: Option<Breaker>,
+    pub(super) rate: Option<Rate>,
 }
 
 pub(super) enum Channel {
@@ -36,18 +39,6 @@ pub(super) enum Validate {
     Function(Path),
 }
 
-pub(super) struct Retry {
-    pub(super) attempts: u32,
-    pub(super) backoff: Option<Backoff>,
-}
-
-pub(super) struct Backoff {
-    pub(super) base: Duration,
-    pub(super) factor: f64,
-    pub(super) max: Duration,
-    pub(super) jitter: bool,
-}
-
 impl Options {
     pub(super) fn parse(tokens: TokenStream) -> Result<Self> {
         const KNOWN: &[&str] = &[
@@ -59,10 +50,21 @@ impl Options {
             "timeout",
             "validate",
             "batch",
+            "ordered",
+            "breaker",
+            "rate",
         ];
-        let (mut bus, mut channel, mut subscription) = (None, None, None);
-        let (mut max_in_flight, mut retry, mut timeout, mut validate) = (None, None, None, None);
+        let mut bus = None;
+        let mut channel = None;
+        let mut subscription = None;
+        let mut max_in_flight = None;
+        let mut retry = None;
+        let mut timeout = None;
+        let mut validate = None;
         let mut batch = None;
+        let mut ordered = None;
+        let mut breaker = None;
+        let mut rate = None;
         syn::meta::parser(|option| match name_of(&option).as_str() {
             "bus" => set(&option, &mut bus, text(option.value()?)?),
             "channel" => set(&option, &mut channel, parse_channel(&option)?),
@@ -72,6 +74,10 @@ impl Options {
             "timeout" => set(&option, &mut timeout, duration(&option)?.0),
             "validate" => set(&option, &mut validate, parse_validate(&option)?),
             "batch" => set(&option, &mut batch, parse_batch(&option)?),
+            "ordered" if is_bare(&option) => set(&option, &mut ordered, ()),
+            "ordered" => Err(option.error("`ordered` takes no value: write it alone")),
+            "breaker" => set(&option, &mut breaker, parse_breaker(&option)?),
+            "rate" => set(&option, &mut rate, parse_rate(&option)?),
             _ => Err(unknown(&option, KNOWN)),
         })
         .parse2(tokens)?;
@@ -81,6 +87,11 @@ impl Options {
                 Span::call_site(),
                 "`max_in_flight` times the batch's `size` is over 65535: lower one of them",
             ));
+        }
+        if let (Some(Rate { span, .. }), Some(_)) = (&rate, batch) {
+            let reason = "`rate` counts starts of a handler, and with `batch` that would not limit \
+                the messages: remove one of them";
+            return Err(Error::new(*span, reason));
         }
         let missing = |example| {
             Error::new(
@@ -93,10 +104,13 @@ impl Options {
             channel: channel.ok_or_else(|| missing("channel = \"..\""))?,
             subscription: subscription.ok_or_else(|| missing("subscription = \"..\""))?,
             max_in_flight: max_in_flight.unwrap_or(1),
-            retry: retry.unwrap_or(Retry { attempts: 1, backoff: None }),
+            retry: retry.unwrap_or(Retry { attempts: Some(1), within: None, backoff: None }),
             timeout,
             validate,
             batch,
+            ordered: ordered.is_some(),
+            breaker,
+            rate,
         })
     }
 }
@@ -140,19 +154,6 @@ fn parse_validate(option: &ParseNestedMeta) -> Result<Validate> {
     option.value()?.parse().map(Validate::Function).map_err(|error| Error::new(error.span(), hint))
 }
 
-fn parse_retry(retry: &ParseNestedMeta) -> Result<Retry> {
-    let (mut attempts, mut backoff) = (None, None);
-    nested(retry, "retry(attempts = 5)", |option| match name_of(&option).as_str() {
-        "attempts" => set(&option, &mut attempts, count(&option, u32::MAX)?),
-        "backoff" => set(&option, &mut backoff, parse_backoff(&option)?),
-        _ => Err(unknown(&option, &["attempts", "backoff"])),
-    })?;
-    match attempts {
-        None => Err(Error::new_spanned(&retry.path, "`retry` needs a limit: add `attempts = 5`")),
-        Some(attempts) => Ok(Retry { attempts, backoff }),
-    }
-}
-
 fn parse_batch(batch: &ParseNestedMeta) -> Result<(u32, Duration)> {
     const EXAMPLE: &str = "batch(size = 100, wait = \"50ms\")";
     let (mut size, mut wait) = (None, None);
@@ -167,110 +168,4 @@ fn parse_batch(batch: &ParseNestedMeta) -> Result<(u32, Duration)> {
             format!("`batch` needs a size and a wait: write `{EXAMPLE}`"),
         )
     })
-}
-
-fn parse_backoff(backoff: &ParseNestedMeta) -> Result<Backoff> {
-    let (mut base, mut factor, mut max, mut jitter) = (None, None, None, None);
-    nested(backoff, "backoff(base = \"250ms\")", |option| match name_of(&option).as_str() {
-        "base" => set(&option, &mut base, duration(&option)?),
-        "factor" => set(&option, &mut factor, parse_factor(&option)?),
-        "max" => set(&option, &mut max, duration(&option)?),
-        "jitter" => set(&option, &mut jitter, option.value()?.parse::<LitBool>()?.value),
-        _ => Err(unknown(&option, &["base", "factor", "max", "jitter"])),
-    })?;
-    let no_base = || {
-        Error::new_spanned(&backoff.path, "`backoff` needs a first delay: add `base = \"250ms\"`")
-    };
-    let (base, base_span) = base.ok_or_else(no_base)?;
-    let max = match max {
-        Some((max, span)) if max < base => {
-            return Err(Error::new(span, "`max` is shorter than `base`: raise it"));
-        }
-        None if DEFAULT_MAX_BACKOFF < base => {
-            return Err(Error::new(
-                base_span,
-                "`base` is longer than the default `max` of 30s: add a longer `max`",
-            ));
-        }
-        max => max.map_or(DEFAULT_MAX_BACKOFF, |(max, _)| max),
-    };
-    Ok(Backoff { base, factor: factor.unwrap_or(2.0), max, jitter: jitter.unwrap_or(true) })
-}
-
-fn parse_factor(option: &ParseNestedMeta) -> Result<f64> {
-    let literal: Lit = option.value()?.parse()?;
-    let factor = match &literal {
-        Lit::Int(number) => number.base10_parse::<f64>().ok(),
-        Lit::Float(number) => number.base10_parse().ok(),
-        _ => None,
-    };
-    let valid = factor.filter(|factor| factor.is_finite() && *factor >= 1.0);
-    valid.ok_or_else(|| {
-        Error::new_spanned(literal, "`factor` must be a number of at least 1, such as 2")
-    })
-}
-
-fn text(input: syn::parse::ParseStream) -> Result<LitStr> {
-    let text: LitStr = input.parse()?;
-    if text.value().trim().is_empty() {
-        return Err(Error::new(text.span(), "this name cannot be empty"));
-    }
-    Ok(text)
-}
-
-fn count(option: &ParseNestedMeta, most: u32) -> Result<u32> {
-    let hint = format!("`{}` must be a whole number from 1 to {most}", name_of(option));
-    let literal: Lit = option.value()?.parse().map_err(|error| Error::new(error.span(), &hint))?;
-    let count = if let Lit::Int(number) = &literal { number.base10_parse().ok() } else { None };
-    count
-        .filter(|count| (1..=most).contains(count))
-        .ok_or_else(|| Error::new_spanned(literal, hint))
-}
-
-fn duration(option: &ParseNestedMeta) -> Result<(Duration, Span)> {
-    let hint = format!(
-        "`{}` must be a duration above zero and up to 30 days, in quotes with its unit: \"250ms\", \"30s\", \"5m\"",
-        name_of(option)
-    );
-    let literal: LitStr =
-        option.value()?.parse().map_err(|error| Error::new(error.span(), &hint))?;
-    let valid = humantime::parse_duration(&literal.value())
-        .ok()
-        .filter(|it| !it.is_zero() && *it <= LONGEST_DURATION);
-    valid.map(|duration| (duration, literal.span())).ok_or_else(|| Error::new(literal.span(), hint))
-}
-
-fn nested(
-    option: &ParseNestedMeta,
-    example: &str,
-    each: impl FnMut(ParseNestedMeta) -> Result<()>,
-) -> Result<()> {
-    if !option.input.peek(syn::token::Paren) {
-        return Err(Error::new_spanned(
-            &option.path,
-            format!("this option takes a list: write `{example}`"),
-        ));
-    }
-    let inside;
-    parenthesized!(inside in option.input);
-    syn::meta::parser(each).parse2(inside.parse()?)
-}
-
-fn set<T>(option: &ParseNestedMeta, slot: &mut Option<T>, value: T) -> Result<()> {
-    match slot.replace(value) {
-        None => Ok(()),
-        Some(_) => Err(Error::new_spanned(
-            &option.path,
-            format!("`{}` is given twice: remove one", name_of(option)),
-        )),
-    }
-}
-
-fn name_of(option: &ParseNestedMeta) -> String {
-    option.path.to_token_stream().to_string()
-}
-
-fn unknown(option: &ParseNestedMeta, known: &[&str]) -> Error {
-    let name = name_of(option);
-    option.error(format!("unknown option `{name}`; {}", suggest(&name, known)))
 }

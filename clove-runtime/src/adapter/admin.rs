@@ -4,7 +4,7 @@ use futures_util::future::BoxFuture;
 use serde::Serialize;
 
 use crate::subscription::Subscription;
-use crate::{DeadLetter, Result};
+use crate::{BrokerError, DeadLetter, Result};
 
 /// A bus's counts and dead letters. None of it may disturb consuming, or create a subscription.
 pub trait Admin: Send + Sync {
@@ -17,6 +17,16 @@ pub trait Admin: Send + Sync {
         &'a self,
         subscriptions: &'a [Subscription],
     ) -> BoxFuture<'a, Result<Vec<Box<dyn Cursor + 'a>>>>;
+
+    /// With [`Features::pause`](super::Features::pause): stores whether the subscription is paused, for
+    /// each of its sources to [report](super::Inbox::set_paused). The subscription may not exist yet.
+    fn set_paused<'a>(
+        &'a self,
+        _subscription: &'a Subscription,
+        _is_paused: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        Box::pin(async { Err(BrokerError::invalid("the adapter has no `set_paused`").into()) })
+    }
 
     /// Fails as subscribing would over what the broker has or lacks, and changes nothing. The `check`
     /// command calls it.

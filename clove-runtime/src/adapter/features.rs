@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::admin::Admin;
+use crate::retry::Retries;
 
 /// What a bus promises its consumers. [`Features`] has the rest, and can grow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -13,17 +14,6 @@ pub struct Capabilities {
     pub patterns: bool,
 }
 
-/// What a bus does with a failed message.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Retries {
-    /// It never comes back.
-    None,
-    /// It comes back at once.
-    Immediate,
-    /// It comes back after the delay asked for.
-    Delayed,
-}
-
 /// What a bus can do beyond its [`Capabilities`]. Start from `Features::default()`.
 #[derive(Clone)]
 #[must_use]
@@ -32,6 +22,10 @@ pub struct Features {
     pub(crate) headers: bool,
     pub(crate) fifo: bool,
     pub(crate) durable: bool,
+    pub(crate) delays: bool,
+    pub(crate) lock: bool,
+    pub(crate) ordering: bool,
+    pub(crate) pause: bool,
     pub(crate) admin: Option<Arc<dyn Admin>>,
 }
 
@@ -61,6 +55,32 @@ impl Features {
         self
     }
 
+    /// Whether a publish can have a [delay](super::Outgoing::delay). The default is no.
+    pub fn delays(mut self, delays: bool) -> Self {
+        self.delays = delays;
+        self
+    }
+
+    /// Whether its sources have a [`lock`](super::Source::lock), which a rate over all replicas needs.
+    /// The default is no.
+    pub fn lock(mut self, lock: bool) -> Self {
+        self.lock = lock;
+        self
+    }
+
+    /// Whether its sources keep what [`lock`](super::Source::lock) asks for an ordered subscription.
+    /// The default is no.
+    pub fn ordering(mut self, ordering: bool) -> Self {
+        self.ordering = ordering;
+        self
+    }
+
+    /// Whether its admin can [pause](Admin::set_paused) a subscription. The default is no.
+    pub fn pause(mut self, pause: bool) -> Self {
+        self.pause = pause;
+        self
+    }
+
     /// The bus keeps dead letters, and operators reach them and its counts through `admin`.
     pub fn admin(mut self, admin: impl Admin + 'static) -> Self {
         self.admin = Some(Arc::new(admin));
@@ -70,6 +90,16 @@ impl Features {
 
 impl Default for Features {
     fn default() -> Self {
-        Self { system: "clove", headers: true, fifo: true, durable: false, admin: None }
+        Self {
+            system: "clove",
+            headers: true,
+            fifo: true,
+            durable: false,
+            delays: false,
+            lock: false,
+            ordering: false,
+            pause: false,
+            admin: None,
+        }
     }
 }

@@ -24,7 +24,7 @@ pub use admin::{Admin, Counts, Cursor};
 pub use boxed::BoxBus;
 pub use bus::Bus;
 pub use bytes::Bytes;
-pub use features::{Capabilities, Features, Retries};
+pub use features::{Capabilities, Features};
 pub use futures_util::future::BoxFuture;
 pub use io_thread::IoThread;
 #[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
@@ -39,5 +39,5 @@ pub use crate::health::HealthGuard;
 pub use crate::log_limit::LogLimit;
 pub use crate::message::ATTEMPT_HEADER;
 pub use crate::outgoing::Outgoing;
-pub use crate::retry::Backoff;
+pub use crate::retry::{Backoff, Retries};
 pub use crate::subscription::Subscription;

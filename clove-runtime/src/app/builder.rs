@@ -15,7 +15,7 @@ use super::tasks::Task;
 use super::{App, BootError, Member, Problem};
 use crate::delivery::Consumer;
 use crate::telemetry::Labels;
-use crate::{Bus, Result, Retries};
+use crate::{Bus, Result};
 
 /// What the generated `app()` returns.
 #[must_use = "an application does nothing until `start` or `run` is awaited"]
@@ -182,15 +182,16 @@ fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<
         system: connected.bus.features.system,
         subscription: planned.subscription(),
     };
-    let bus_delays = connected.bus.capabilities().retries == Retries::Delayed;
     let consumer = Consumer {
         retry: registration.retry,
         timeout: registration.timeout,
         batch: registration.batch,
+        breaker: registration.breaker,
+        rate: registration.rate,
         teardowns: C::HAS_REQUEST_VALUES.then(|| boot.teardowns.clone()),
         isolation: Arc::clone(&boot.isolation),
         fatal: boot.fatal.clone(),
-        ..Consumer::new(labels, bus_delays, handler)
+        ..Consumer::new(labels, connected.bus.capabilities().retries, handler)
     };
     let files = [planned.location, connected.location];
     Some(Member { consumer: Arc::new(consumer), bus: connected.bus.clone(), files })

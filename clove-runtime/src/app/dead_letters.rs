@@ -137,15 +137,7 @@ impl<'a> DeadLetters<'a> {
         };
         let members: Vec<_> = self.app.members.iter().filter(wanted).collect();
         match &self.consumer {
-            Some(name) if members.is_empty() => {
-                let names: Vec<_> =
-                    self.app.members.iter().map(|member| member.consumer.labels.name).collect();
-                Err(format!(
-                    "no consumer or folder is called `{name}`; choose from: {}",
-                    names.join(", ")
-                )
-                .into())
-            }
+            Some(name) if members.is_empty() => Err(self.app.no_such_consumer(name).into()),
             _ => Ok(members),
         }
     }

@@ -192,8 +192,8 @@ impl<'a> IntoFuture for Dispatch<'a> {
             let failures = self.failures.unwrap_or(message.failures());
             let message = message.with_failures(failures);
             Ok(match consumer.batch {
-                None => consumer.deliver(&message).await,
-                Some(_) => consumer.deliver_batch(vec![message]).await.remove(0),
+                None => consumer.deliver(&message, |_| false).await,
+                Some(_) => consumer.deliver_batch(&[message], |_| false).await.remove(0),
             })
         })
     }

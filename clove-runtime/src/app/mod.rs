@@ -5,6 +5,7 @@ mod builder;
 #[cfg(feature = "dead-letters")]
 mod dead_letters;
 mod harness;
+mod pause;
 mod plan;
 mod registration;
 mod report;
@@ -159,11 +160,14 @@ impl<C: Clone> App<C> {
         }
     }
 
-    /// For a readiness probe: every subscription is consuming, and no shutdown has begun.
+    /// For a readiness probe: every subscription is consuming, paused or on standby, and no shutdown
+    /// has begun.
     pub fn is_ready(&self) -> bool {
+        let is_connected =
+            |state| matches!(state, State::Consuming | State::Paused | State::Standby);
         self.is_live()
             && !self.shared.stopping.is_cancelled()
-            && self.health().iter().all(|row| row.state == State::Consuming)
+            && self.health().iter().all(|row| is_connected(row.state))
     }
 
     /// For a liveness probe: no [task](AppBuilder::task) has failed, the application's or Clove's own.
@@ -246,6 +250,11 @@ impl Shared {
         self.running.lock().clone()
     }
 
+    fn no_such_consumer(&self, name: &str) -> String {
+        let names: Vec<_> = self.members.iter().map(|member| member.consumer.labels.name).collect();
+        format!("no consumer or folder is called `{name}`; choose from: {}", names.join(", "))
+    }
+
     fn no_such_bus(&self, name: &str) -> String {
         let names: Vec<_> = self.boot.buses.iter().map(|bus| bus.name).collect();
         format!("there is no bus `{name}`; the buses are: {}", names.join(", "))
@@ -286,6 +295,7 @@ impl Shared {
                 bus,
                 channel = subscription.channel,
                 subscription = subscription.name,
+                retries = consumer.retry.to_string(),
                 "consuming"
             );
             source.start(Arc::clone(consumer))

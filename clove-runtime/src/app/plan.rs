@@ -104,27 +104,54 @@ pub(super) fn duplicates<C>(consumers: &[Planned<C>]) -> Vec<Problem> {
 
 impl<C> Planned<C> {
     pub(super) fn subscription(&self) -> Subscription {
-        let Registration { channel, pattern, subscription: name, max_in_flight, .. } =
-            *self.registration;
-        Subscription { channel, pattern, name, max_in_flight, siblings: self.siblings }
+        let it = self.registration;
+        Subscription {
+            channel: it.channel,
+            pattern: it.pattern,
+            name: it.subscription,
+            max_in_flight: it.max_in_flight,
+            exclusive: it.ordered || it.rate.is_some_and(|rate| !rate.per_replica),
+            ordered: it.ordered,
+            siblings: self.siblings,
+        }
     }
 
     fn mismatches(&self, connected: &Connected) -> Vec<String> {
-        let (consumer, bus, capabilities) =
-            (self.name, connected.name, connected.bus.capabilities());
-        let Registration { retry, pattern, channel, .. } = *self.registration;
+        let consumer = self.name;
+        let bus = connected.name;
+        let capabilities = connected.bus.capabilities();
+        let features = &connected.bus.features;
+        let Registration { retry, pattern, channel, ordered, breaker, .. } = *self.registration;
         let mut found = Vec::new();
         match capabilities.retries {
-            Retries::None if retry.attempts > 1 => found.push(format!(
-                "`{consumer}` asks for {} attempts, but the bus `{bus}` never redelivers (retries: none). \
+            Retries::None if retry.retries() => found.push(format!(
+                "`{consumer}` asks for {}, but the bus `{bus}` never redelivers (retries: none). \
                  Remove `retry(..)`, or use a bus that retries.",
-                retry.attempts
+                retry.attempts.map_or("retries".to_owned(), |count| format!("{count} attempts"))
             )),
             Retries::Immediate if retry.backoff.is_some() => found.push(format!(
                 "`{consumer}` asks for a backoff, but the bus `{bus}` would drop the delay (retries: immediate). \
-                 Remove `backoff(..)`, or use a bus with delayed retries."
+                 Remove `{}`, or use a bus with delayed retries.",
+                if retry.within.is_some() { "within" } else { "backoff(..)" }
             )),
             _ => {}
+        }
+        if breaker.is_some() && capabilities.retries == Retries::None {
+            found.push(format!(
+                "`{consumer}` has a breaker, but the bus `{bus}` keeps no message while it is open \
+                 (retries: none). Remove `breaker`, or use a bus that retries."
+            ));
+        }
+        if ordered && !(features.ordering && features.lock) {
+            found.push(format!(
+                "`{consumer}` is `ordered`, but the bus `{bus}` cannot keep order over replicas. \
+                 Remove `ordered`, or use a bus that can."
+            ));
+        } else if self.subscription().exclusive && !features.lock {
+            found.push(format!(
+                "`{consumer}` has a rate over all replicas, but the bus `{bus}` cannot make them take \
+                 turns. Write `rate(per_replica = \"..\")`, or use a bus that can."
+            ));
         }
         if pattern && !capabilities.patterns {
             found.push(format!(

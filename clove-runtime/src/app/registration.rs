@@ -8,7 +8,7 @@ use futures_util::future::BoxFuture;
 use super::boot::Boot;
 use crate::codec::Format;
 use crate::context::{Context, Lifetime};
-use crate::delivery::{BatchPolicy, Handler, Input};
+use crate::delivery::{BatchPolicy, BreakerPolicy, Handler, Input, RatePolicy};
 use crate::retry::RetryPolicy;
 use crate::{Error, Hooks, Result, Trigger};
 
@@ -55,6 +55,9 @@ pub struct Registration<C> {
     pub retry: RetryPolicy,
     pub timeout: Option<Duration>,
     pub batch: Option<BatchPolicy>,
+    pub ordered: bool,
+    pub breaker: Option<BreakerPolicy>,
+    pub rate: Option<RatePolicy>,
     /// Why the consumer can never work, such as a schema that does not compile.
     pub flaw: fn() -> Option<String>,
     #[cfg(feature = "asyncapi")]

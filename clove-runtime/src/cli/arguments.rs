@@ -28,6 +28,10 @@ pub(super) enum Command {
     Publish(Publish),
     /// Show each subscription's backlog, pending, delayed and dead counts
     Status(Output),
+    /// Stop a consumer on every replica, until it is resumed
+    Pause(Name),
+    /// End a pause
+    Resume(Name),
     /// List, show, redrive or purge dead letters
     #[command(subcommand)]
     Dead(Dead),
@@ -54,6 +58,12 @@ pub(super) struct Selection {
     /// All but these consumers, by display name or folder
     #[arg(long, value_name = "NAME", value_delimiter = ',', num_args = 1..)]
     pub(super) except: Vec<String>,
+}
+
+#[derive(Args)]
+pub(super) struct Name {
+    /// A consumer's display name, or a folder
+    pub(super) name: String,
 }
 
 #[derive(Args, Clone, Copy)]

@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::io::IsTerminal;
 
-use arguments::{Arguments, Command, Output, Publish};
+use arguments::{Arguments, Command, Name, Output, Publish};
 use clap::{CommandFactory, FromArgMatches};
 use output::Printer;
 use serde_json::json;
@@ -70,6 +70,14 @@ impl<C: Application> AppBuilder<C> {
             Command::Status(output) => {
                 self.administer(false, async |app| status(app, output).await).await?
             }
+            Command::Pause(Name { name }) => {
+                self.administer(false, async |app| shared(app)?.pause(&name).await).await?;
+                Printer::new().line(&format!("Paused {name:?}"));
+            }
+            Command::Resume(Name { name }) => {
+                self.administer(false, async |app| shared(app)?.resume(&name).await).await?;
+                Printer::new().line(&format!("Resumed {name:?}"));
+            }
             Command::Dead(command) => {
                 let missing: BTreeSet<_> =
                     self.administer(false, async |app| dead::run(app, command).await).await?;
@@ -97,6 +105,11 @@ impl<C: Application> AppBuilder<C> {
         app.shutdown().await;
         Ok(result.unwrap_or_else(|error| exit(1, error)))
     }
+}
+
+/// Refuses to change what no other process would see.
+fn shared<C>(app: &App<C>) -> Result<&App<C>> {
+    if app.has_only_memory_buses() { Err(format!("every bus {IN_MEMORY}").into()) } else { Ok(app) }
 }
 
 fn exit(code: i32, error: impl Display) -> ! {
@@ -135,7 +148,7 @@ fn list_consumers<C: Application>(output: Output) {
                 "consumer": consumer.name, "bus": it.bus, "channel": it.channel, "pattern": it.pattern,
                 "subscription": it.subscription, "max_in_flight": it.max_in_flight, "attempts": it.retry.attempts, "file": file,
             })),
-            false => printer.row([consumer.name, it.bus, it.channel, it.subscription, &it.max_in_flight.to_string(), &it.retry.attempts.to_string(), &file]),
+            false => printer.row([consumer.name, it.bus, it.channel, it.subscription, &it.max_in_flight.to_string(), &it.retry.attempts.map_or_else(|| it.retry.to_string(), |count| count.to_string()), &file]),
         }
     }
 }

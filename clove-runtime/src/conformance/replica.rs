@@ -13,7 +13,7 @@ use crate::delivery::{Consumer, Handler, Input};
 use crate::engine::Group;
 use crate::retry::{Backoff, RetryPolicy};
 use crate::telemetry::Labels;
-use crate::{BoxBus, Bus, Health, Hooks, Message, Result, Retries, Trigger};
+use crate::{BoxBus, Bus, Health, Hooks, Message, Result, Trigger};
 
 /// How long to watch for something that should not happen.
 pub(super) const QUIET: Duration = Duration::from_millis(500);
@@ -39,9 +39,11 @@ impl Subscribed {
         let recorder = Recorder { seen: seen.clone(), handle };
         let labels =
             Labels { name: "conformance", bus: "conformance", system: "clove", subscription };
-        let consumer =
-            Consumer::new(labels, bus.capabilities().retries == Retries::Delayed, recorder);
-        let consumer = Consumer { retry: RetryPolicy { attempts: ATTEMPTS, backoff }, ..consumer };
+        let consumer = Consumer::new(labels, bus.capabilities().retries, recorder);
+        let consumer = Consumer {
+            retry: RetryPolicy { attempts: Some(ATTEMPTS), within: None, backoff },
+            ..consumer
+        };
         let terms = source.terms.clone();
         let group = Group(vec![source.start(Arc::new(consumer))]);
         Replica { terms, group, bus, seen, patience }

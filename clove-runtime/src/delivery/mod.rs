@@ -1,6 +1,7 @@
 //! One delivery, from its scope to its verdict.
 
 mod batch;
+mod limits;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -8,14 +9,16 @@ use std::time::Duration;
 use batch::Batch;
 pub use batch::{BatchError, BatchPolicy};
 use futures_util::future::BoxFuture;
+pub(crate) use limits::CallResult;
+pub use limits::{BreakerPolicy, RatePolicy};
 use tokio_util::task::TaskTracker;
 use tracing::Instrument;
 
 use crate::context::Teardown;
-use crate::error::catching;
+use crate::error::{Request, catching};
 use crate::health::{Fatal, Status};
 use crate::log_limit::LogLimit;
-use crate::retry::RetryPolicy;
+use crate::retry::{Retries, RetryPolicy};
 use crate::telemetry::{self, ConsumerMeters, Labels};
 use crate::{Error, Hooks, Message, Outcome, Result, Trigger, text};
 
@@ -39,11 +42,13 @@ pub(crate) trait Handler: Send + Sync {
 /// A handler and the rules that it runs under.
 pub(crate) struct Consumer {
     pub(crate) labels: Labels,
-    /// Whether the bus can wait out a delay itself.
-    pub(crate) bus_delays: bool,
+    /// What the bus can do.
+    pub(crate) retries: Retries,
     pub(crate) retry: RetryPolicy,
     pub(crate) timeout: Option<Duration>,
     pub(crate) batch: Option<BatchPolicy>,
+    pub(crate) breaker: Option<BreakerPolicy>,
+    pub(crate) rate: Option<RatePolicy>,
     pub(crate) handler: Box<dyn Handler>,
     /// Where the teardown of an abandoned delivery runs. `None` if deliveries need no scope.
     pub(crate) teardowns: Option<TaskTracker>,
@@ -57,13 +62,15 @@ pub(crate) struct Consumer {
 
 impl Consumer {
     /// With one attempt, no timeout and no scope.
-    pub(crate) fn new(labels: Labels, bus_delays: bool, handler: impl Handler + 'static) -> Self {
+    pub(crate) fn new(labels: Labels, retries: Retries, handler: impl Handler + 'static) -> Self {
         Self {
             labels,
-            bus_delays,
-            retry: RetryPolicy { attempts: 1, backoff: None },
+            retries,
+            retry: RetryPolicy::ONCE,
             timeout: None,
             batch: None,
+            breaker: None,
+            rate: None,
             handler: Box::new(handler),
             teardowns: None,
             isolation: Arc::default(),
@@ -82,32 +89,36 @@ impl Consumer {
         tracing::error!(consumer = name, "stopped: one of Clove's own tasks {error}");
     }
 
-    pub(crate) async fn deliver(&self, message: &Message) -> Outcome {
+    /// `is_excused` is told how the call ended, and says whether a failure spends no attempt.
+    pub(crate) async fn deliver(
+        &self,
+        message: &Message,
+        is_excused: impl FnOnce(CallResult) -> bool,
+    ) -> Outcome {
         let delivering = async {
             let error = self.run(Input::One(message), self.trigger(message)).await.err();
-            self.judge(message, error.as_ref())
+            let is_excused = is_excused(CallResult::of(&[error.as_ref()]));
+            self.judge(message, error.as_ref(), is_excused)
         };
-        delivering
-            .instrument(telemetry::delivery_span(
-                &self.labels,
-                std::slice::from_ref(message),
-                false,
-            ))
-            .await
+        let span = telemetry::delivery_span(&self.labels, std::slice::from_ref(message), false);
+        delivering.instrument(span).await
     }
 
     /// One verdict for each message. There must be at least one.
-    pub(crate) async fn deliver_batch(&self, messages: Vec<Message>) -> Vec<Outcome> {
+    pub(crate) async fn deliver_batch(
+        &self,
+        messages: &[Message],
+        is_excused: impl FnOnce(CallResult) -> bool,
+    ) -> Vec<Outcome> {
         let delivering = async {
-            let mut batch = Batch::new(messages.clone());
+            let mut batch = Batch::new(messages.to_vec());
             let error = self.run(Input::Batch(&mut batch), self.trigger(&messages[0])).await.err();
-            messages
-                .iter()
-                .zip(batch.errors(error.as_ref()))
-                .map(|(message, error)| self.judge(message, error))
-                .collect()
+            let errors: Vec<_> = batch.errors(error.as_ref()).collect();
+            let is_excused = is_excused(CallResult::of(&errors));
+            let judge = |(message, error)| self.judge(message, error, is_excused);
+            messages.iter().zip(errors).map(judge).collect()
         };
-        delivering.instrument(telemetry::delivery_span(&self.labels, &messages, true)).await
+        delivering.instrument(telemetry::delivery_span(&self.labels, messages, true)).await
     }
 
     async fn run(&self, input: Input<'_>, trigger: Option<Trigger>) -> Result<()> {
@@ -135,20 +146,28 @@ impl Consumer {
         })
     }
 
-    fn judge(&self, message: &Message, error: Option<&Error>) -> Outcome {
-        let outcome = error.map_or(Outcome::Ack, |error| {
-            self.retry.judge(self.labels.subscription.name, message, error)
-        });
-        self.record(message, &outcome, error.filter(|error| error.reject_reason().is_none()));
+    fn judge(&self, message: &Message, error: Option<&Error>, is_excused: bool) -> Outcome {
+        let Some(error) = error else {
+            self.meters.count(&Outcome::Ack);
+            return Outcome::Ack;
+        };
+        let mut outcome = self.retry.judge(message, error, is_excused);
+        if let (Some(Request::Defer(_)), Outcome::Retry { .. }) = (error.request(), &outcome) {
+            if self.retries != Retries::None {
+                self.meters.deferred();
+                return outcome;
+            }
+            let reason = "Deferred on a bus that never redelivers".to_owned();
+            outcome = Outcome::Reject { reason, failures: message.failures() };
+        }
+        self.record(message, &outcome, Some(error).filter(|error| error.is_failure()));
         outcome
     }
 
-    /// `failure` is the handler's error, unless the verdict was reached on purpose.
+    /// Counts and logs a verdict other than an ack. `failure` is the handler's error, unless
+    /// the verdict was reached on purpose.
     pub(crate) fn record(&self, message: &Message, outcome: &Outcome, failure: Option<&Error>) {
         self.meters.count(outcome);
-        if *outcome == Outcome::Ack {
-            return;
-        }
         telemetry::mark_failed(outcome.label());
         let Some(suppressed) = self.log_limit.admit() else { return };
         // The delivery's span has these, unless the log level hides it.
@@ -156,14 +175,14 @@ impl Consumer {
         let consumer = is_bare.then_some(self.labels.name);
         let id = message.id().filter(|_| is_bare);
         match (outcome, failure) {
-            (Outcome::Retry { delay, .. }, Some(error)) => {
+            (Outcome::Retry { delay, failures, .. }, Some(error)) => {
                 let error = text::printable(&text::bounded(&error.to_string()));
-                tracing::warn!(
-                    consumer,
-                    id,
-                    suppressed,
-                    "failed, retrying in {delay:.0?}: {error}"
-                );
+                let next = if *failures == message.failures() {
+                    "to be tried again once the breaker closes".to_owned()
+                } else {
+                    format!("retrying in {delay:.0?}")
+                };
+                tracing::warn!(consumer, id, suppressed, "failed, {next}: {error}");
             }
             (Outcome::Reject { reason, .. }, Some(_)) => {
                 tracing::error!(consumer, id, suppressed, "rejected: {}", text::printable(reason));

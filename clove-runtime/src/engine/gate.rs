@@ -27,6 +27,10 @@ pub(super) enum Gate {
     Clearing,
     /// Handling messages from the quarantine, and no others.
     Quarantine,
+    /// The throttle wants no messages for now. `quarantine_due` says where it goes next.
+    Paused { quarantine_due: bool },
+    /// It is another replica's turn.
+    Standby,
     /// Shutting down, and still reading, because the backlog would die with the process.
     Draining,
     /// Shutting down: releasing what waits, and finishing what runs.
@@ -43,6 +47,10 @@ pub(super) enum Event {
     /// Nothing more is on its way from the broker, and all that had to go back has.
     Cleared,
     QuarantineEmpty,
+    Pause,
+    Resume,
+    BeginTurn,
+    EndTurn,
     Drain,
     Stop,
     HandlersGone,
@@ -50,17 +58,23 @@ pub(super) enum Event {
 
 impl Gate {
     pub(super) fn after(self, event: Event) -> Self {
+        use Event::*;
+        use Gate::*;
         match (self, event) {
-            (Self::Stopped, _) | (_, Event::HandlersGone) => Self::Stopped,
-            (Self::Stopping, _) | (_, Event::Stop) => Self::Stopping,
-            (_, Event::Drain) => Self::Draining,
-            (Self::Open, Event::WaitedTooLong) => Self::Releasing,
-            (Self::Open | Self::Releasing | Self::Quarantine, Event::QuarantineDue) => {
-                Self::Clearing
-            }
-            (Self::Releasing, Event::Cleared) => Self::Open,
-            (Self::Clearing, Event::Cleared) => Self::Quarantine,
-            (Self::Quarantine, Event::QuarantineEmpty) => Self::Releasing,
+            (Stopped, _) | (_, HandlersGone) => Stopped,
+            (Stopping, _) | (_, Stop) | (Draining, EndTurn) => Stopping,
+            (_, Drain) => Draining,
+            (_, EndTurn) => Standby,
+            (Open, WaitedTooLong) | (Standby, BeginTurn) => Releasing,
+            (Releasing, Cleared) => Open,
+            (Open | Releasing | Quarantine, QuarantineDue) => Clearing,
+            (Clearing, Cleared) => Quarantine,
+            (Quarantine, QuarantineEmpty) => Releasing,
+            (Open | Releasing, Pause) => Paused { quarantine_due: false },
+            (Clearing | Quarantine, Pause) => Paused { quarantine_due: true },
+            (Paused { .. }, QuarantineDue) => Paused { quarantine_due: true },
+            (Paused { quarantine_due: false }, Resume) => Releasing,
+            (Paused { quarantine_due: true }, Resume) => Clearing,
             _ => self,
         }
     }
@@ -68,8 +82,8 @@ impl Gate {
     pub(super) fn demand(self, window: usize) -> Demand {
         match self {
             Self::Open | Self::Draining => Demand::Open { window },
-            Self::Releasing | Self::Clearing | Self::Quarantine => Demand::Paused,
             Self::Stopping | Self::Stopped => Demand::Stopping,
+            _ => Demand::Paused,
         }
     }
 
@@ -77,9 +91,9 @@ impl Gate {
         matches!(self, Self::Open | Self::Draining)
     }
 
-    /// Whether messages that wait go back to the broker, and not to a handler.
-    pub(super) fn releases(self) -> bool {
-        matches!(self, Self::Releasing | Self::Clearing | Self::Stopping | Self::Stopped)
+    /// Whether this replica is leaving the subscription to others.
+    pub(super) fn is_leaving(self) -> bool {
+        matches!(self, Self::Standby | Self::Stopping | Self::Stopped)
     }
 
     /// Whether a batch that is not full should run now, because no more messages are coming soon.

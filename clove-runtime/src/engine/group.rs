@@ -34,6 +34,11 @@ impl Group {
         }
     }
 
+    /// `index` is the subscription's position in the group.
+    pub(crate) fn set_paused(&self, index: usize, is_paused: bool) {
+        self.0[index].set_paused(is_paused);
+    }
+
     pub(crate) fn stop_intake(&self) {
         for running in &self.0 {
             running.stop_intake();

@@ -1,6 +1,7 @@
 //! An adapter's way into the engine.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use tokio::time::Instant;
 
@@ -9,6 +10,7 @@ use super::gate::Demand;
 use super::ledger::Ledger;
 use super::monitor::Signal;
 use super::shared::Shared;
+use super::write::Write;
 use crate::health::HealthGuard;
 
 /// Where a source learns how many messages are wanted, and puts what it reads.
@@ -45,13 +47,23 @@ impl<R: Clone> Inbox<R> {
     /// Queues messages for the handlers, which start them in this order. It takes them whatever the
     /// demand is.
     pub fn push(&self, deliveries: impl IntoIterator<Item = Delivery<R>>) {
-        let mut deliveries = Vec::from_iter(deliveries);
-        let suspects = self.0.policy.take_suspects(&mut deliveries);
+        let deliveries = Vec::from_iter(deliveries);
         let now = Instant::now();
-        self.0.ledger.update(|ledger| {
-            ledger.receive_suspects(suspects);
-            ledger.receive(deliveries, now);
-        });
+        self.0.ledger.update(|ledger| ledger.receive(deliveries, now));
+    }
+
+    /// For a message that was published with a delay, and has arrived with `remaining` still to go by
+    /// the broker's clock. Clove passes it to the source's `retry`, and no handler sees it yet.
+    pub fn postpone(&self, delivery: Delivery<R>, remaining: Duration) {
+        let headers = Box::new(delivery.message.headers().clone());
+        let write = Write::Retry { delivery, delay: remaining, headers };
+        self.0.ledger.update(|ledger| ledger.unsettled_mut().add(write, None));
+    }
+
+    /// Reports whether an operator has paused the subscription: before the first fetch of each `read`,
+    /// and within a few seconds of a change.
+    pub fn set_paused(&self, is_paused: bool) {
+        self.0.set_paused(is_paused);
     }
 
     /// Dead-letters a message that the source cannot make sense of.
@@ -65,7 +77,7 @@ impl<R: Clone> Inbox<R> {
     /// Handlers that are running go on, and the source still gets their verdicts. The result ends
     /// when those are settled, and need not be awaited.
     pub fn revoke(&self, is_lost: impl Fn(&R) -> bool) -> impl Future<Output = ()> {
-        self.0.ledger.update(|ledger| ledger.revoke(&is_lost));
+        self.0.ledger.update(|ledger| ledger.waiting_mut().remove(&is_lost));
         self.0.ledger.wait_until(Signal::Any, move |ledger| !ledger.receipts().any(&is_lost))
     }
 
@@ -82,7 +94,7 @@ impl<R: Clone> Inbox<R> {
     /// How many messages wait for a handler, and their bytes: for a source that cannot hold the
     /// broker back, and must drop what does not fit.
     pub fn waiting(&self) -> (usize, usize) {
-        self.0.ledger.read(|ledger| (ledger.waiting().len(), ledger.waiting().bytes()))
+        self.0.ledger.read(|ledger| (ledger.waiting().ready_len(), ledger.waiting().ready_bytes()))
     }
 
     /// Counts messages that the source had to drop, for the metrics.

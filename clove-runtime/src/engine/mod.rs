@@ -1,12 +1,13 @@
 //! Runs one subscription: source → inbox → workers → verdicts → source.
 //!
-//! The `ledger` says where each message is, and its `gate` what may happen next. The other modules
+//! The `ledger` says where each message is, and its `gate` and `throttle` what may happen next. The other modules
 //! are the tasks that act on them.
 
 mod delivery;
 mod gate;
 mod group;
 mod inbox;
+mod keys;
 mod ledger;
 mod monitor;
 mod pace;
@@ -16,6 +17,7 @@ mod settle;
 mod shared;
 mod source;
 mod terms;
+mod throttle;
 mod unsettled;
 mod upkeep;
 mod waiting;

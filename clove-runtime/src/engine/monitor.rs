@@ -4,9 +4,13 @@ use std::pin::pin;
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
+use tokio::time::Instant;
 
 use super::gate::Gate;
 use super::ledger::Ledger;
+use super::throttle::Hold;
+use super::throttle::breaker::{self, Breaker};
+use super::throttle::turn::Turn;
 
 /// What a task can wait for. They are kept apart so that a message wakes only whom it concerns.
 #[derive(Clone, Copy)]
@@ -19,7 +23,7 @@ pub(super) enum Signal {
     Writes,
     /// There is room for more messages, beside this many that are on their way.
     Room(usize),
-    /// The gate has moved, or the ledger has emptied or stopped being empty.
+    /// Something in [`Phase`] has changed.
     Phase,
     /// Anything has changed. For waits that are rare.
     Any,
@@ -47,20 +51,37 @@ struct State<R> {
 
 #[derive(Clone, Copy)]
 struct Summary {
-    gate: Gate,
-    is_empty: bool,
-    is_idle: bool,
+    phase: Phase,
     startable: usize,
     has_acks: bool,
     has_writes: bool,
 }
 
+/// What changes seldom in a busy subscription.
+#[derive(Clone, Copy, PartialEq)]
+struct Phase {
+    gate: Gate,
+    hold: Option<Hold>,
+    is_standby: bool,
+    breaker: Option<breaker::State>,
+    is_empty: bool,
+    is_idle: bool,
+    next_retry: Option<Instant>,
+}
+
 impl Summary {
     fn of<R: Clone>(ledger: &Ledger<R>) -> Self {
+        let throttle = ledger.throttle();
         Self {
-            gate: ledger.gate(),
-            is_empty: ledger.is_empty(),
-            is_idle: ledger.is_idle(),
+            phase: Phase {
+                gate: ledger.gate(),
+                hold: throttle.hold(),
+                is_standby: throttle.turn == Turn::Standby,
+                breaker: throttle.breaker.as_ref().map(Breaker::state),
+                is_empty: ledger.is_empty(),
+                is_idle: ledger.is_idle(),
+                next_retry: ledger.waiting().next_retry(),
+            },
             startable: ledger.startable(),
             has_acks: !ledger.unsettled().acks().is_empty(),
             has_writes: ledger.unsettled().has_unsent(),
@@ -99,7 +120,7 @@ impl<R: Clone> Monitor<R> {
         let is_watched = std::mem::take(wants_any);
         drop(guard);
 
-        let has_gate_moved = now.gate != before.gate;
+        let has_gate_moved = now.phase.gate != before.phase.gate;
         for _ in 0..now.startable.saturating_sub(before.startable).min(self.workers) {
             self.work.notify_one();
         }
@@ -108,10 +129,7 @@ impl<R: Clone> Monitor<R> {
             (&self.acks, now.has_acks && !before.has_acks),
             (&self.writes, now.has_writes && !before.has_writes),
             (&self.room, has_room),
-            (
-                &self.phase,
-                has_gate_moved || now.is_empty != before.is_empty || now.is_idle != before.is_idle,
-            ),
+            (&self.phase, now.phase != before.phase),
             (&self.any, is_watched),
         ];
         for (notify, is_due) in signals {

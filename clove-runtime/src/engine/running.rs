@@ -9,7 +9,7 @@ use tokio::runtime::Handle;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 
-use super::gate::{Event, Gate};
+use super::gate::{Demand, Event, Gate};
 use super::inbox::Inbox;
 use super::ledger::Ledger;
 use super::monitor::Signal;
@@ -17,6 +17,7 @@ use super::poison::quarantine;
 use super::shared::Shared;
 use super::source::Source;
 use super::terms::Terms;
+use super::throttle::{breaker, rate, turn};
 use super::{settle, upkeep, worker};
 use crate::delivery::Consumer;
 use crate::error::catching;
@@ -29,6 +30,8 @@ const STABLE_READ: Duration = Duration::from_secs(5);
 /// A started subscription, whatever its adapter. Dropping it stops its tasks, as a crash would.
 pub(crate) trait Running: Send + Sync {
     fn health(&self) -> Health;
+    /// Ahead of the broker, which tells the other replicas.
+    fn set_paused(&self, is_paused: bool);
     /// Takes no more from a broker. What only this process holds is still taken.
     fn stop_intake(&self);
     /// Waits until nothing is held or due by `due_by`, then gives the count of messages ever received.
@@ -99,16 +102,20 @@ async fn talk_to_broker<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt
             keep_reading(&*source, &inbox),
             settle::send_acks(&*source, &shared),
             settle::send_writes(&*source, &shared),
+            turn::take_turns(&*source, &shared),
         )
     };
     let finished = async {
         shared.ledger.wait_until(Signal::Phase, |ledger| ledger.gate() == Gate::Stopped).await;
-        shared.ledger.wait_until(Signal::Any, Ledger::is_finished).await;
+        shared.ledger.wait_until(Signal::Any, Ledger::is_settled).await;
     };
     tokio::select! {
         biased;
         _ = talking => {}
         () = finished => {}
+    }
+    if shared.consumer.labels.subscription.exclusive {
+        turn::unlock(&*source, &shared).await;
     }
     if let Err(error) = catching(source.close()).await {
         shared.consumer.status.warn(&format!("the subscription did not close cleanly: {error}"));
@@ -129,6 +136,8 @@ async fn keep_reading<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
         }
         // The read may have been too large to arrive in time.
         ledger.update(Ledger::slow_start);
+        // Messages may have been lost on their way, and the next turn begins with those.
+        ledger.update(Ledger::end_turn);
         failures = if began.elapsed() > STABLE_READ { 1 } else { failures.saturating_add(1) };
         sleep(Backoff::RECONNECT.delay(failures)).await;
     }
@@ -139,14 +148,22 @@ async fn keep_up<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt>>) {
         quarantine::run(&*source, &shared),
         upkeep::renew_leases(&*source, &shared),
         upkeep::release_long_waits(&shared),
+        upkeep::time_retries(&shared),
         upkeep::log_long_deliveries(&shared),
+        upkeep::log_holds(&shared),
+        breaker::probe_while_open(&shared),
+        rate::grant_permits(&shared),
     );
 }
 
 impl<S: Source> Running for Engine<S> {
     fn health(&self) -> Health {
+        self.shared.show_hold();
         let status = &self.shared.consumer.status;
         let _shown = upkeep::long_delivery(&self.shared).map(|text| status.show(&text));
+        let is_full = self.shared.ledger.read(Ledger::has_held_back_enough);
+        let _full = is_full
+            .then(|| status.show("not reading: too many messages are held back behind their keys"));
         let mut row = status.row();
         if row.state == State::Consuming && self.shared.ledger.read(Ledger::is_stalled_by_refusals)
         {
@@ -155,23 +172,38 @@ impl<S: Source> Running for Engine<S> {
         row
     }
 
+    fn set_paused(&self, is_paused: bool) {
+        self.shared.set_paused(is_paused);
+    }
+
     fn stop_intake(&self) {
-        if self.shared.terms.in_process {
-            self.shared.ledger.update(|ledger| ledger.apply(Event::Drain));
+        let ledger = &self.shared.ledger;
+        if self.shared.terms.in_process && !ledger.read(|it| it.throttle().is_suspended()) {
+            ledger.update(|ledger| ledger.apply(Event::Drain));
         } else {
-            self.shared.ledger.update(|ledger| ledger.apply(Event::Stop));
+            ledger.update(|ledger| ledger.apply(Event::Stop));
             self.shared.consumer.status.stop("shutting down");
         }
     }
 
     fn quiet(&self, due_by: Option<Instant>) -> BoxFuture<'_, u64> {
+        let is_quiet = move |ledger: &Ledger<S::Receipt>| {
+            let is_too_late = |due| due_by.is_some_and(|limit| due > limit);
+            ledger.is_idle()
+                && (ledger.throttle().is_paused
+                    || ledger.waiting().next_retry().is_none_or(is_too_late))
+        };
         Box::pin(async move {
             let ledger = &self.shared.ledger;
             let began = Instant::now();
             loop {
-                let received =
-                    ledger.wait(Signal::Phase, |it| it.is_idle().then(|| it.received())).await;
-                if self.source.backlog(due_by) == 0 || ledger.read(Ledger::gate) == Gate::Stopped {
+                let received = ledger.wait(Signal::Phase, |it| is_quiet(it).then(|| it.received()));
+                let received = received.await;
+                let takes_more = ledger.read(|it| {
+                    let is_stuck = it.throttle().is_paused || it.has_held_back_enough();
+                    it.demand() != Demand::Stopping && !is_stuck
+                });
+                if !takes_more || self.source.backlog(due_by) == 0 {
                     return received;
                 }
                 // Another replica may take what is due, so nothing need ever arrive here.

@@ -1,5 +1,6 @@
 //! Takes verdicts and releases to the broker, and keeps at it until the broker accepts them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 
 use futures_util::StreamExt;
@@ -7,6 +8,7 @@ use futures_util::future::join_all;
 use futures_util::stream::FuturesUnordered;
 use parking_lot::Mutex;
 
+use super::delivery::Delivery;
 use super::monitor::Signal;
 use super::poison::moves;
 use super::shared::Shared;
@@ -28,18 +30,17 @@ pub(super) async fn send_acks<S: Source>(source: &S, shared: &Shared<S::Receipt>
         copy_acks.await;
         let failed = match catching(async { source.ack(&batch).await }).await {
             Ok(()) => Vec::new(),
-            Err(error) => not_acked(&batch, &error),
+            Err(error) => not_acked(batch.len(), &error),
         };
-        shared.ledger.update(|ledger| ledger.unsettled_mut().acks_answered(batch.len(), failed));
+        shared.ledger.update(|ledger| ledger.unsettled_mut().acks_answered(batch.len(), &failed));
         batch.clear();
     }
 }
 
-fn not_acked<R: Clone>(batch: &[R], error: &Error) -> Vec<R> {
-    match error.find::<PartialAck>() {
-        Some(partial) => partial.failed.iter().filter_map(|&at| batch.get(at)).cloned().collect(),
-        None => batch.to_vec(),
-    }
+/// The positions in a batch of `count` acks that `error` failed, in order.
+fn not_acked(count: usize, error: &Error) -> Vec<usize> {
+    let failed: Option<HashSet<_>> = error.find().map(|it: &PartialAck| it.failed.iter().collect());
+    (0..count).filter(|at| failed.as_ref().is_none_or(|failed| failed.contains(at))).collect()
 }
 
 /// Writes go side by side, so one that is refused holds up no other.
@@ -87,7 +88,11 @@ impl<S: Source> Sender<'_, S> {
                 let ack = || async {
                     let batch = left.lock().clone();
                     let result = source.ack(&batch).await;
-                    result.inspect_err(|error| *left.lock() = not_acked(&batch, error))
+                    if let Err(error) = &result {
+                        let failed = not_acked(batch.len(), error).into_iter();
+                        *left.lock() = failed.map(|at| batch[at].clone()).collect();
+                    }
+                    result
                 };
                 Box::pin(self.repeat("an ack", ack)).await;
             }
@@ -99,12 +104,7 @@ impl<S: Source> Sender<'_, S> {
             }
             Write::Quarantine(suspects) => {
                 for round in suspects.chunks(policy.suspects_at_once()) {
-                    let stores = round.iter().map(|suspect| {
-                        self.repeat("a quarantined message", move || {
-                            moves::to_quarantine(source, policy, suspect)
-                        })
-                    });
-                    join_all(stores).await;
+                    join_all(round.iter().map(|suspect| self.quarantine(suspect))).await;
                 }
                 // The gate does not wait for a move that was refused at first.
                 if self.shared.ledger.read(|ledger| ledger.unsettled().is_refused(self.ticket)) {
@@ -113,6 +113,19 @@ impl<S: Source> Sender<'_, S> {
             }
         }
         self.shared.ledger.update(|ledger| ledger.unsettled_mut().mark_accepted(self.ticket));
+    }
+
+    async fn quarantine(&self, suspect: &Delivery<S::Receipt>) {
+        let Shared { ledger, policy, .. } = self.shared;
+        let write = || async {
+            let result = moves::to_quarantine(self.source, policy, suspect).await;
+            // The broker may be full, and then only consuming makes room for the copy.
+            if result.is_err() && !policy.is_ordered() {
+                ledger.update(|ledger| ledger.unsettled_mut().stop_waiting_for(self.ticket));
+            }
+            result
+        };
+        self.repeat("a quarantined message", write).await;
     }
 
     /// Repeats `write` until it succeeds, with its last error in health meanwhile.

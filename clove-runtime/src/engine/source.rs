@@ -21,7 +21,7 @@ use crate::{BrokerError, Error, Headers, Result};
 /// repeat, and must give up within a deadline.
 ///
 /// The first four methods are required. Clove calls each of the others only if the source's
-/// [`terms`](Self::terms) say that it can.
+/// [`terms`](Self::terms) or the bus's features say that it can.
 ///
 /// ```
 /// use std::time::Duration;
@@ -136,6 +136,25 @@ pub trait Source: Send + Sync + Sized + 'static {
         async { Err(not_implemented("read_quarantine")) }
     }
 
+    /// For an [exclusive](crate::adapter::Subscription::exclusive) subscription: takes or renews a lock
+    /// that one replica holds at a time, for [`Terms::lock_lease`] from this call. Returns whether this
+    /// one holds it. Without a lease it may wait for the lock. Clove reads nothing until then.
+    ///
+    /// If the subscription is also [ordered](crate::adapter::Subscription::ordered), whatever the last
+    /// holder left unsettled must be read next, in the broker's order and before any newer message:
+    /// from `read_quarantine` if it was there, and otherwise from `read`. Return `false` for as long as
+    /// that cannot be. From then on, `read` must fail before it skips a message. A failed `read` ends
+    /// the turn.
+    fn lock(&self) -> impl Future<Output = Result<bool>> + Send {
+        async { Err(not_implemented("lock")) }
+    }
+
+    /// Frees the lock, if this replica holds it. All that it held has been settled or released, unless
+    /// a shutdown abandoned a handler.
+    fn unlock(&self) -> impl Future<Output = Result<()>> + Send {
+        async { Err(not_implemented("unlock")) }
+    }
+
     /// With [`Terms::in_process`]: how many messages have yet to reach the inbox and are due by
     /// `due_by`, or at all for `None`.
     fn backlog(&self, _due_by: Option<Instant>) -> usize {
@@ -163,7 +182,7 @@ pub trait Source: Send + Sync + Sized + 'static {
 
 fn not_implemented(method: &str) -> Error {
     BrokerError::invalid(format_args!(
-        "the adapter's `Terms` call for `Source::{method}`: implement it"
+        "what the adapter declares calls for `Source::{method}`: implement it"
     ))
     .into()
 }

@@ -9,6 +9,7 @@ use tokio::runtime::Handle;
 #[must_use]
 pub struct Terms {
     pub(crate) lease: Option<Duration>,
+    pub(crate) lock_lease: Option<Duration>,
     pub(crate) release: Release,
     pub(crate) max_deliveries: Option<u32>,
     pub(crate) in_process: bool,
@@ -19,6 +20,12 @@ impl Terms {
     /// The broker leaves an unsettled message with this process for this long, unless it is renewed.
     pub fn lease(mut self, lease: Duration) -> Self {
         self.lease = Some(lease);
+        self
+    }
+
+    /// The lock of an exclusive subscription lapses after this long, unless it is renewed.
+    pub fn lock_lease(mut self, lease: Duration) -> Self {
+        self.lock_lease = Some(lease);
         self
     }
 

@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep, timeout_at};
 
 use super::gate::Event;
 use super::ledger::Ledger;
+use super::monitor::Signal;
 use super::shared::Shared;
 use super::source::Source;
-use super::terms::Release;
 use crate::error::catching;
 
 /// A delivery is reported once it has run for this long, or for a whole lease if that is shorter.
@@ -36,14 +36,14 @@ pub(super) async fn renew_leases<S: Source>(source: &S, shared: &Shared<S::Recei
 
 /// When handlers turn slow, what was read ahead goes back, for replicas that have room.
 pub(super) async fn release_long_waits<R: Clone>(shared: &Shared<R>) {
-    if shared.terms.release == Release::Never {
+    if !shared.policy.can_release() || shared.consumer.labels.subscription.exclusive {
         return;
     }
     loop {
         shared.busy().await;
         sleep(WAIT_CHECK_INTERVAL).await;
         shared.ledger.update(|ledger| {
-            if let Some((oldest, since)) = ledger.waiting().oldest()
+            if let Some((oldest, since)) = ledger.waiting().oldest_ready()
                 && since.elapsed() >= shared.policy.patience(&oldest.message)
             {
                 ledger.apply(Event::WaitedTooLong);
@@ -52,11 +52,33 @@ pub(super) async fn release_long_waits<R: Clone>(shared: &Shared<R>) {
     }
 }
 
+/// Lets an ordered consumer's retries start when they are due.
+pub(super) async fn time_retries<R: Clone>(shared: &Shared<R>) {
+    let ledger = &shared.ledger;
+    while shared.policy.is_ordered() {
+        let due = ledger.wait(Signal::Phase, |ledger| ledger.waiting().next_retry()).await;
+        let changed = ledger.wait_until(Signal::Phase, |it| it.waiting().next_retry() != Some(due));
+        let _ = timeout_at(due, changed).await;
+        ledger.update(|ledger| ledger.waiting_mut().make_due_retries_ready(Instant::now()));
+    }
+}
+
+/// Logs a pause, a standby or an open breaker as it begins and ends.
+pub(super) async fn log_holds<R: Clone>(shared: &Shared<R>) {
+    let mut logged = None;
+    loop {
+        let changed =
+            |ledger: &Ledger<R>| Some(ledger.throttle().hold()).filter(|it| *it != logged);
+        logged = shared.ledger.wait(Signal::Phase, changed).await;
+        shared.show_hold();
+    }
+}
+
 /// Logs each long delivery once. Health shows it for as long as it runs.
 pub(super) async fn log_long_deliveries<R: Clone>(shared: &Shared<R>) {
     let mut logged = None;
     loop {
-        shared.busy().await;
+        shared.ledger.wait_until(Signal::Phase, |ledger| !ledger.is_idle()).await;
         sleep(threshold(shared) / 4).await;
         let oldest = shared.ledger.read(Ledger::oldest_running);
         if let Some(description) = long_delivery(shared)

@@ -7,10 +7,12 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::delivery::Delivery;
+use super::ledger::Ledger;
 use super::monitor::Signal;
 use super::shared::Shared;
 use crate::Outcome;
-use crate::delivery::BatchPolicy;
+use crate::delivery::{BatchPolicy, CallResult};
+use crate::retry::Retries;
 
 /// How long a worker runs handlers that never wait before it yields. A task that it wakes goes into
 /// its thread's LIFO slot, from which tokio lets no other thread steal.
@@ -32,18 +34,20 @@ pub(super) async fn work<R: Clone>(shared: Arc<Shared<R>>, worker: usize) {
 
 async fn run_singles<R: Clone>(shared: &Shared<R>, slot: usize) {
     loop {
-        let first = shared.ledger.take(Signal::Work, |it| it.start(slot, Instant::now())).await;
-        let mut next = Some(first);
+        let start = |ledger: &mut Ledger<R>, now| Some((ledger.start(slot, now)?, now));
+        let mut next = Some(shared.ledger.take(Signal::Work, |it| start(it, Instant::now())).await);
         let mut slice_began = Instant::now();
-        while let Some(delivery) = next {
-            let outcome = shared.consumer.deliver(&delivery.message).await;
+        while let Some((delivery, began)) = next {
+            let messages = std::slice::from_ref(&delivery.message);
+            let is_excused = |result: CallResult| shared.observe(result, messages, began);
+            let outcome = shared.consumer.deliver(&delivery.message, is_excused).await;
             if let Some(delay) = delay_in_process(shared, &outcome) {
                 sleep(delay).await;
             }
             let now = Instant::now();
             next = shared.ledger.update(|ledger| {
                 ledger.finish(slot, delivery, outcome, now);
-                ledger.start(slot, now)
+                start(ledger, now)
             });
             if now - slice_began > TIME_SLICE {
                 tokio::task::yield_now().await;
@@ -65,8 +69,10 @@ async fn run_batches<R: Clone>(shared: &Shared<R>, worker: usize, policy: BatchP
     };
     loop {
         let deliveries = collect(shared, slots.clone(), policy.wait).await;
-        let messages = deliveries.iter().map(|delivery| delivery.message.clone()).collect();
-        let outcomes = shared.consumer.deliver_batch(messages).await;
+        let messages: Vec<_> = deliveries.iter().map(|delivery| delivery.message.clone()).collect();
+        let began = Instant::now();
+        let is_excused = |result: CallResult| shared.observe(result, &messages, began);
+        let outcomes = shared.consumer.deliver_batch(&messages, is_excused).await;
         let delay = outcomes.iter().filter_map(|outcome| delay_in_process(shared, outcome)).max();
         let (at_once, later) = slots
             .clone()
@@ -95,7 +101,9 @@ async fn collect<R: Clone>(
             let now = Instant::now();
             let free = slots.start + batch.len()..slots.end;
             batch.extend(free.map_while(|slot| ledger.start(slot, now)));
-            let enough = if ledger.gate().hurries_batches() { 1 } else { wanted };
+            // Messages that are behind their keys cannot join this batch, and are waiting for it.
+            let is_hurried = ledger.gate().hurries_batches() || ledger.waiting().held_back() > 0;
+            let enough = if is_hurried { 1 } else { wanted };
             (batch.len() >= enough).then_some(())
         });
         filled.await;
@@ -108,5 +116,6 @@ async fn collect<R: Clone>(
 /// A `retry_after` on a bus that cannot delay is waited out here, holding the handler's place.
 fn delay_in_process<R>(shared: &Shared<R>, outcome: &Outcome) -> Option<Duration> {
     let Outcome::Retry { delay, .. } = *outcome else { return None };
-    (!shared.consumer.bus_delays && !delay.is_zero()).then_some(delay)
+    let waits_here = shared.consumer.retries != Retries::Delayed && !shared.policy.is_ordered();
+    (waits_here && !delay.is_zero()).then_some(delay)
 }

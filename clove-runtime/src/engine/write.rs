@@ -4,7 +4,7 @@ use std::slice;
 use std::time::Duration;
 
 use super::delivery::Delivery;
-use crate::{Headers, Outcome};
+use crate::Headers;
 
 /// A request that is repeated until the broker accepts it.
 #[derive(Debug)]
@@ -26,19 +26,6 @@ pub(super) enum Write<R> {
 }
 
 impl<R> Write<R> {
-    /// The write that carries out `outcome`. `None` for an ack, since those go in batches.
-    pub(super) fn for_outcome(delivery: Delivery<R>, outcome: Outcome) -> Option<Self> {
-        match outcome {
-            Outcome::Ack => None,
-            Outcome::Retry { delay, headers, .. } => {
-                Some(Self::Retry { delivery, delay, headers: Box::new(headers) })
-            }
-            Outcome::Reject { reason, failures } => {
-                Some(Self::Reject { delivery, reason, failures })
-            }
-        }
-    }
-
     /// Whether it moves messages that no handler has run. Reading waits for those, to keep order.
     pub(super) fn is_move(&self) -> bool {
         matches!(self, Self::Release(_) | Self::Quarantine(_))

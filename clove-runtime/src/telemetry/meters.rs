@@ -12,6 +12,7 @@ pub(crate) struct ConsumerMeters {
     acks: Counter,
     retries: Counter,
     rejects: Counter,
+    defers: Counter,
     duration: Histogram,
     in_flight: Gauge,
     reconnects: Counter,
@@ -35,6 +36,7 @@ impl ConsumerMeters {
             acks: deliveries("ack"),
             retries: deliveries("retry"),
             rejects: deliveries("reject"),
+            defers: deliveries("defer"),
             duration: histogram!("clove_handler_duration_seconds", labels),
             in_flight: gauge!("clove_in_flight", labels),
             reconnects: counter!("clove_reconnects_total", labels),
@@ -54,6 +56,10 @@ impl ConsumerMeters {
             Outcome::Retry { .. } => self.retries.increment(1),
             Outcome::Reject { .. } => self.rejects.increment(1),
         }
+    }
+
+    pub(crate) fn deferred(&self) {
+        self.defers.increment(1);
     }
 
     pub(crate) fn reconnecting(&self) {

@@ -16,6 +16,8 @@ impl ConsumerMeters {
 
     pub(crate) fn count(&self, _outcome: &Outcome) {}
 
+    pub(crate) fn deferred(&self) {}
+
     pub(crate) fn reconnecting(&self) {}
 
     pub(crate) fn dropped(&self, _count: usize) {}

@@ -53,3 +53,14 @@ async fn large(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
     }
     Ok(())
 }
+
+#[consumer(
+    bus = "events",
+    channel = "keyed",
+    subscription = "keyed",
+    ordered, breaker, retry(attempts = 5),
+    batch(size = 10, wait = "1s")
+)]
+async fn keyed(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
+    singly(jobs, ctx, messages).await
+}

@@ -23,6 +23,14 @@ consumers! {
     delayed(channel = "work", subscription = "delayed", retry(attempts = 4, backoff(base = "250ms", max = "600ms", jitter = false)));
     patient(channel = "work", subscription = "patient", retry(attempts = 2, backoff(base = "1h", max = "1h")));
     limited(channel = "work", subscription = "limited", timeout = "5s", retry(attempts = 2));
+    persistent(channel = "late", subscription = "persistent", retry(within = "1h"));
+    guarded(channel = "calls", subscription = "guarded", retry(attempts = 5, backoff(base = "250ms")), breaker);
+    brisk(channel = "brisk", subscription = "brisk", max_in_flight = 4, retry(attempts = 5), breaker(max = "1s"));
+    paced(channel = "paced", subscription = "paced", max_in_flight = 8, retry(attempts = 2), rate = "20/s");
+    each(channel = "each", subscription = "each", max_in_flight = 8, rate(per_replica = "2000/s"));
+    hourly(channel = "hourly", subscription = "hourly", timeout = "1s", rate = "2/h");
+    ordered(channel = "accounts", subscription = "ordered", max_in_flight = 64, ordered, retry(attempts = 3, backoff(base = "20ms")));
+    ledger(channel = "ledger", subscription = "ledger", max_in_flight = 4, ordered, breaker(max = "1s"), retry(within = "1h"));
     hash(channel = pattern("orders.#"), subscription = "hash");
     star(channel = pattern("orders.*"), subscription = "star");
     tail(channel = pattern("orders.>"), subscription = "tail");

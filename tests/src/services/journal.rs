@@ -1,7 +1,7 @@
 use std::fs::File;
 use std::io::Write;
 use std::sync::Mutex;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::time::SystemTime;
 
 use clove_runtime::prelude::*;
@@ -9,7 +9,7 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use crate::Job;
-use crate::support::eventually;
+use crate::support::{eventually, ms};
 
 /// One start of a handler.
 #[derive(Clone, Debug)]
@@ -27,6 +27,7 @@ pub struct Journal {
     pub batches: Mutex<Vec<Vec<u32>>>,
     running: AtomicUsize,
     most_running: AtomicUsize,
+    is_down: AtomicBool,
     paused: watch::Sender<bool>,
     file: Option<File>,
 }
@@ -51,7 +52,12 @@ impl Journal {
         }
         self.most_running.fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
         self.paused.subscribe().wait_for(|paused| !paused).await?;
-        let result = job.perform(message).await;
+        let starts = || self.started().iter().filter(|n| **n == job.n).count();
+        let result = match job.defer_ms {
+            _ if self.is_down.load(SeqCst) => Err("the database is down".into()),
+            Some(delay) if starts() == 1 => Err(defer(ms(delay))),
+            _ => job.perform(message).await,
+        };
         self.running.fetch_sub(1, SeqCst);
         if result.is_ok() && !self.write("ok", job.n, message) {
             self.succeeded.lock().unwrap().push(job.n);
@@ -71,6 +77,11 @@ impl Journal {
     /// While paused, handlers start and then wait.
     pub fn pause(&self, paused: bool) {
         self.paused.send_replace(paused);
+    }
+
+    /// While it is down, every handler fails.
+    pub fn set_down(&self, is_down: bool) {
+        self.is_down.store(is_down, SeqCst);
     }
 
     pub fn runs(&self) -> Vec<Run> {

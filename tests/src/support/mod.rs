@@ -37,6 +37,28 @@ pub async fn publish(app: &App<Ctx>, channel: &str, jobs: impl IntoIterator<Item
     }
 }
 
+/// In order, each with the key `n % keys`.
+pub async fn publish_keyed(
+    app: &App<Ctx>,
+    channel: &str,
+    keys: u32,
+    jobs: impl IntoIterator<Item = Job>,
+) {
+    let ctx = app.ctx();
+    for job in jobs {
+        ctx.bus.events.publish(channel, &job).key((job.n % keys).to_string()).await.unwrap();
+    }
+}
+
+/// Fails if, among these starts of handlers, one comes after a later one of its key `n % keys`.
+pub fn assert_in_order(keys: u32, starts: impl IntoIterator<Item = u32>) {
+    let mut latest = vec![0; keys as usize];
+    for n in starts {
+        let before = std::mem::replace(&mut latest[(n % keys) as usize], n);
+        assert!(before <= n, "job {n} started after job {before}");
+    }
+}
+
 /// Side by side, and so in no set order.
 pub async fn publish_all(app: &App<Ctx>, channel: &str, jobs: impl IntoIterator<Item = Job>) {
     let ctx = app.ctx();

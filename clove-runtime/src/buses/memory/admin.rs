@@ -24,6 +24,17 @@ impl Admin for MemoryAdmin {
         Box::pin(ready(Ok(counts)))
     }
 
+    fn set_paused<'a>(
+        &'a self,
+        subscription: &'a Subscription,
+        is_paused: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        let mut broker = self.0.broker.lock();
+        let index = broker.declare(subscription);
+        broker.queues[index].signals.is_paused.send_replace(is_paused);
+        Box::pin(ready(Ok(())))
+    }
+
     fn dead_letters<'a>(
         &'a self,
         subscriptions: &'a [Subscription],

@@ -2,6 +2,8 @@
 
 use std::time::SystemTime;
 
+use tokio::time::Instant;
+
 use super::queue::Queue;
 use super::records::Records;
 use super::routes::Routes;
@@ -18,13 +20,18 @@ pub(super) struct Broker {
 }
 
 impl Broker {
-    pub(super) fn join(&mut self, subscription: &Subscription) -> usize {
+    /// The subscription's queue, which takes no messages until a source joins it.
+    pub(super) fn declare(&mut self, subscription: &Subscription) -> usize {
         let existing =
             self.queues.iter().position(|queue| queue.subscription.is_same(subscription));
-        let index = existing.unwrap_or_else(|| {
+        existing.unwrap_or_else(|| {
             self.queues.push(Queue::new(*subscription));
             self.queues.len() - 1
-        });
+        })
+    }
+
+    pub(super) fn join(&mut self, subscription: &Subscription) -> usize {
+        let index = self.declare(subscription);
         self.queues[index].members += 1;
         self.routes = Routes::default();
         index
@@ -74,7 +81,10 @@ impl Broker {
             if !outgoing.headers().is_empty() {
                 message = message.with_headers(outgoing.headers().clone());
             }
-            queue.push(message);
+            match outgoing.delay() {
+                None => queue.push(message),
+                Some(delay) => queue.delay(message, Instant::now() + delay),
+            }
         }
         self.records.add_published(slot.take(), length);
         Ok(())

@@ -5,6 +5,7 @@ mod broker;
 mod queue;
 mod records;
 mod routes;
+mod source;
 
 use std::fmt;
 use std::sync::Arc;
@@ -12,8 +13,8 @@ use std::time::Duration;
 
 use broker::Broker;
 use parking_lot::Mutex;
-use queue::MemorySource;
 pub use records::Published;
+use source::MemorySource;
 use tokio::sync::Notify;
 
 use crate::adapter::{BoxSource, Features, Outgoing, Source, Subscription, in_handler, reveal};
@@ -27,6 +28,7 @@ use crate::{BoxBus, Bus, Capabilities, DeadLetter, PublishError, Result, Retries
 pub struct MemoryBus {
     shared: Arc<Shared>,
     capabilities: Capabilities,
+    features: Features,
     capacity: usize,
     publish_timeout: Duration,
 }
@@ -43,14 +45,41 @@ impl MemoryBus {
         Self {
             shared: Arc::default(),
             capabilities: Capabilities { retries: Retries::Delayed, patterns: true },
+            features: Features::default().delays(true).lock(true).ordering(true).pause(true),
             capacity: 65_536,
             publish_timeout: Duration::from_secs(5),
         }
     }
 
-    /// Claims only what the production broker can do, so that its boot errors show up here.
+    /// Claims only what the production broker can do, so that its boot errors show up here. Without
+    /// delayed retries it delays no publish, and with no retries it has none of what the `without_`
+    /// methods take away.
     pub fn with_capabilities(mut self, capabilities: Capabilities) -> Self {
         self.capabilities = capabilities;
+        self
+    }
+
+    /// Like a broker that cannot delay a publish.
+    pub fn without_delays(mut self) -> Self {
+        self.features = self.features.delays(false);
+        self
+    }
+
+    /// Like a broker on which a consumer cannot be `ordered`.
+    pub fn without_ordering(mut self) -> Self {
+        self.features = self.features.ordering(false);
+        self
+    }
+
+    /// Like a broker that cannot keep replicas on standby: no `ordered`, and no `rate` over all of them.
+    pub fn without_standby(mut self) -> Self {
+        self.features = self.features.lock(false);
+        self
+    }
+
+    /// Like a broker on which a consumer cannot be paused.
+    pub fn without_pause(mut self) -> Self {
+        self.features = self.features.pause(false);
         self
     }
 
@@ -126,7 +155,15 @@ impl Bus for MemoryBus {
     }
 
     fn features(&self) -> Features {
-        Features::default().admin(admin::MemoryAdmin(Arc::clone(&self.shared)))
+        let mut features =
+            self.features.clone().admin(admin::MemoryAdmin(Arc::clone(&self.shared)));
+        if self.capabilities.retries != Retries::Delayed {
+            features = features.delays(false);
+        }
+        if self.capabilities.retries == Retries::None {
+            features = features.lock(false).ordering(false).pause(false);
+        }
+        features
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {

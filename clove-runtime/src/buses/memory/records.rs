@@ -27,6 +27,8 @@ pub struct Published {
     pub id: Option<String>,
     /// The partition key.
     pub key: Option<String>,
+    /// How long after the publish it is due.
+    pub delay: Option<std::time::Duration>,
     /// The producer's headers.
     pub headers: Headers,
 }
@@ -124,6 +126,7 @@ impl Records {
                 body,
                 id: message.id().map(str::to_owned),
                 key: message.key().map(str::to_owned),
+                delay: message.delay(),
                 headers: message.headers().clone(),
             }
         };

@@ -8,6 +8,8 @@ use proptest::test_runner::RngSeed;
 
 use super::*;
 use crate::Message;
+use crate::engine::poison::Order;
+use crate::engine::terms::{Release, Terms};
 use crate::engine::unsettled::Ticket;
 use crate::subscription::Subscription;
 
@@ -64,8 +66,9 @@ struct Model {
 
 impl Model {
     fn new() -> Self {
+        let terms = Terms::default().release(Release::Free).max_deliveries(10);
         Self {
-            ledger: Ledger::new(SLOTS, true),
+            ledger: Ledger::new(Policy::new(&terms, Order::Any, SLOTS), Throttle::default()),
             places: BTreeMap::new(),
             last_received: 0,
             last_started: 0,
@@ -94,7 +97,7 @@ impl Model {
         match step {
             Step::Receive { count, suspects } => {
                 let suspects = self.arrivals(suspects, Place::Suspect);
-                self.ledger.receive_suspects(suspects);
+                self.ledger.waiting_mut().push_suspects(suspects);
                 let deliveries = self.arrivals(count, Place::Waiting);
                 self.ledger.receive(deliveries, now);
             }
@@ -103,7 +106,7 @@ impl Model {
                 self.running[slot] = self.ledger.start(slot, now);
                 assert_eq!(self.running[slot].is_some(), is_expected);
                 if let Some(Delivery { receipt, .. }) = self.running[slot] {
-                    assert!(receipt > self.last_started && !self.ledger.gate().releases());
+                    assert!(receipt > self.last_started && self.ledger.gate().is_open());
                     self.last_started = receipt;
                     self.shift(receipt, Place::Waiting, Place::Running);
                 }
@@ -122,7 +125,7 @@ impl Model {
             Step::AnswerAcks { refuses_first } => {
                 let acks = self.ledger.unsettled().acks().to_vec();
                 let (failed, acked) = acks.split_at(usize::from(refuses_first).min(acks.len()));
-                self.ledger.unsettled_mut().acks_answered(acks.len(), failed.to_vec());
+                self.ledger.unsettled_mut().acks_answered(acks.len(), &[0][..failed.len()]);
                 for receipt in acked {
                     assert_eq!(self.places.remove(receipt), Some(Place::Judged));
                 }
@@ -141,7 +144,7 @@ impl Model {
             }
             Step::Revoke { multiples_of } => {
                 let is_lost = |receipt: &u32| receipt.is_multiple_of(multiples_of);
-                self.ledger.revoke(is_lost);
+                self.ledger.waiting_mut().remove(is_lost);
                 self.places.retain(|receipt, place| {
                     !(is_lost(receipt) && matches!(place, Place::Waiting | Place::Suspect))
                 });
@@ -209,6 +212,6 @@ proptest! {
             }
         }
         prop_assert_eq!(model.ledger.abandon(), (Vec::new(), 0));
-        prop_assert!(model.ledger.is_finished() && !model.ledger.unsettled().has_refusals());
+        prop_assert!(model.ledger.is_settled() && !model.ledger.unsettled().has_refusals());
     }
 }

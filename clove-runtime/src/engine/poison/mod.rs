@@ -6,10 +6,12 @@
 //! beside them, and a message's last delivery runs alone. Only a message that fails that one is
 //! dead-lettered.
 //!
+//! An ordered consumer moves only a key's oldest message, so the quarantine needs no order of its own.
+//!
 //! `policy` has the arithmetic, and the other two modules carry it out.
 
 pub(super) mod moves;
 mod policy;
 pub(super) mod quarantine;
 
-pub(super) use policy::Policy;
+pub(super) use policy::{Order, Policy};

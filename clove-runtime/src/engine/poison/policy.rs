@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use crate::engine::delivery::Delivery;
 use crate::engine::terms::{Release, Terms};
 use crate::{Headers, Message};
 
@@ -13,29 +12,43 @@ const PATIENCE: Duration = Duration::from_secs(1);
 /// The same, when releasing the message could make it a suspect.
 const LONG_PATIENCE: Duration = Duration::from_secs(30);
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(in crate::engine) struct Policy {
     max_deliveries: Option<u32>,
     release: Release,
-    workers: usize,
+    order: Order,
     slots: usize,
 }
 
+/// The order in which a consumer promises to start messages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::engine) enum Order {
+    Any,
+    /// The broker's, for first deliveries to a lone consumer with one handler.
+    Arrival,
+    /// Each key's, always.
+    ByKey,
+}
+
 impl Policy {
-    pub(in crate::engine) fn new(terms: &Terms, workers: usize, slots: usize) -> Self {
-        Self { max_deliveries: terms.max_deliveries, release: terms.release, workers, slots }
+    pub(in crate::engine) fn new(terms: &Terms, order: Order, slots: usize) -> Self {
+        Self { max_deliveries: terms.max_deliveries, release: terms.release, order, slots }
     }
 
-    /// Removes the suspects from messages that have just arrived, and returns them.
-    pub(in crate::engine) fn take_suspects<R>(
-        &self,
-        deliveries: &mut Vec<Delivery<R>>,
-    ) -> Vec<Delivery<R>> {
-        if self.max_deliveries.is_none() {
-            return Vec::new();
-        }
-        let ordinary = self.ordinary_deliveries();
-        deliveries.extract_if(.., |delivery| delivery.message.deliveries() > ordinary).collect()
+    pub(in crate::engine) fn slots(&self) -> usize {
+        self.slots
+    }
+
+    pub(in crate::engine) fn is_ordered(&self) -> bool {
+        self.order == Order::ByKey
+    }
+
+    pub(in crate::engine) fn can_release(&self) -> bool {
+        self.release != Release::Never
+    }
+
+    pub(in crate::engine) fn is_suspect(&self, message: &Message) -> bool {
+        self.has_quarantine() && message.deliveries() > self.ordinary_deliveries()
     }
 
     /// How long `message` may wait for a handler before it is released.
@@ -47,19 +60,18 @@ impl Policy {
         }
     }
 
-    pub(super) fn has_quarantine(&self) -> bool {
+    pub(in crate::engine) fn has_quarantine(&self) -> bool {
         self.max_deliveries.is_some()
     }
 
-    /// A consumer with one handler starts messages in the broker's order.
     pub(super) fn keeps_order(&self) -> bool {
-        self.workers == 1
+        self.order != Order::Any
     }
 
     /// How many suspects may be written side by side. One at a time keeps their order, which matters
     /// for those that were only released too often.
     pub(in crate::engine) fn suspects_at_once(&self) -> usize {
-        if self.slots == 1 { 1 } else { usize::MAX }
+        if self.order == Order::Arrival && self.slots == 1 { 1 } else { usize::MAX }
     }
 
     /// Where the broker would count a release, a copy that carries the true count takes its place.
@@ -115,8 +127,10 @@ impl Policy {
         (slots / factor.powf(f64::from(step))).ceil().max(1.0) as usize
     }
 
+    /// Whether a count is one of crashes that the message can have caused. An ordered consumer holds
+    /// messages for long behind others, so theirs says little.
     fn counts_only_crashes(&self) -> bool {
-        self.release != Release::Counted || !self.keeps_order()
+        !self.is_ordered() && (self.release != Release::Counted || !self.keeps_order())
     }
 
     /// How many deliveries a message has before it is a suspect.
@@ -141,7 +155,7 @@ mod tests {
         Policy {
             max_deliveries: Some(max_deliveries),
             release: Release::Counted,
-            workers: slots,
+            order: Order::Any,
             slots,
         }
     }
@@ -149,10 +163,6 @@ mod tests {
     fn delivered(count: u32, headers: Headers) -> Message {
         let message = Message::new(&Subscription::new("c", "s"), "");
         message.with_headers(headers).with_delivery_count(count)
-    }
-
-    fn is_suspect(policy: &Policy, message: Message) -> bool {
-        !policy.take_suspects(&mut vec![Delivery { message, receipt: () }]).is_empty()
     }
 
     proptest! {
@@ -164,7 +174,7 @@ mod tests {
             slots in 1_usize..65_536,
         ) {
             let policy = policy(max, slots);
-            let first = |count: &u32| is_suspect(&policy, delivered(*count, Headers::new()));
+            let first = |count: &u32| policy.is_suspect(&delivered(*count, Headers::new()));
             let suspected_at = (1..).find(first).unwrap();
             let headers = policy.headers_for_quarantine(&delivered(suspected_at, Headers::new()));
             let sizes = (1..).map(|count| policy.group_size(&delivered(count, headers.clone())));
@@ -183,7 +193,7 @@ mod tests {
             for _ in 0..releases {
                 message = delivered(1, Policy::headers_for_release(&message));
             }
-            prop_assert!(policy.releases_by_copy(&message) && !is_suspect(&policy, message));
+            prop_assert!(policy.releases_by_copy(&message) && !policy.is_suspect(&message));
         }
     }
 }

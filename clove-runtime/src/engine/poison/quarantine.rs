@@ -38,7 +38,10 @@ pub(in crate::engine) async fn run<S: Source>(source: &S, shared: &Shared<S::Rec
         if let Err(error) = result {
             let problem = format!("the quarantine could not be read: {error}");
             let _reported = shared.consumer.status.report(&problem);
-            shared.ledger.update(|ledger| ledger.apply(Event::QuarantineEmpty));
+            // Other messages go on meanwhile, unless they could overtake one of their own key.
+            if !shared.policy.is_ordered() {
+                shared.ledger.update(Ledger::leave_quarantine);
+            }
             sleep(PAUSE_AFTER_ERROR).await;
             shared.quarantine_hint.notify_one();
         }
@@ -59,7 +62,7 @@ impl<S: Source> Quarantine<'_, S> {
         match self.begin_fetch(Gate::Open).filter(|_| is_busy) {
             Some(_fetch) => {
                 let suspects = self.read(1).await?;
-                ledger.update(|ledger| ledger.receive_suspects(suspects));
+                ledger.update(|ledger| ledger.waiting_mut().push_suspects(suspects));
             }
             None => ledger.update(|ledger| ledger.apply(Event::QuarantineDue)),
         }
@@ -72,13 +75,15 @@ impl<S: Source> Quarantine<'_, S> {
         let mut hung_before = None;
         loop {
             self.wait_for_handlers(LONGEST_WAIT, &mut hung_before).await;
-            ledger.wait_until(Signal::Any, |ledger| ledger.free_slots() > 0).await;
+            ledger
+                .wait_until(Signal::Any, |it| it.free_slots() > 0 || it.gate() != Gate::Quarantine)
+                .await;
             let _only_suspects = timeout(LONGEST_WAIT, consumer.isolation.lock()).await;
             let Some(fetch) = self.begin_fetch(Gate::Quarantine) else { return Ok(()) };
             let group = self.read_group().await?;
             let Some(first) = group.first().map(|first| &first.message) else {
                 // Still under `fetch`, so nothing has been added since the read.
-                ledger.update(|ledger| ledger.apply(Event::QuarantineEmpty));
+                ledger.update(Ledger::leave_quarantine);
                 return Ok(());
             };
             if policy.has_seen_a_crash(first) {
@@ -89,7 +94,11 @@ impl<S: Source> Quarantine<'_, S> {
             }
             let limit =
                 if policy.is_last_delivery(first) { LONGEST_LAST_DELIVERY } else { LONGEST_WAIT };
-            ledger.update(|ledger| ledger.receive(group, Instant::now()));
+            ledger.update(|ledger| {
+                for delivery in group {
+                    ledger.waiting_mut().push_to_group(delivery);
+                }
+            });
             drop(fetch);
             self.wait_for_handlers(limit, &mut hung_before).await;
         }
@@ -112,7 +121,7 @@ impl<S: Source> Quarantine<'_, S> {
             }
         }
         if !surplus.is_empty() {
-            ledger.update(|ledger| ledger.unsettled_mut().add(Write::Release(surplus)));
+            ledger.update(|ledger| ledger.unsettled_mut().add(Write::Release(surplus), None));
         }
         // Whatever is still held would be charged with this group's crash.
         let answered = ledger.wait_until(Signal::Any, |it| it.unsettled().is_answered());
@@ -156,7 +165,14 @@ impl<S: Source> Quarantine<'_, S> {
     /// Waits until the handlers have ended and the broker has answered their verdicts. Those that
     /// began before `hung_before` have outlasted a wait already, and are not waited for again.
     async fn wait_for_handlers(&self, limit: Duration, hung_before: &mut Option<Instant>) {
-        let done = self.shared.ledger.wait_until(Signal::Any, |it| it.is_done_since(*hung_before));
+        let ledger = &self.shared.ledger;
+        // A rate limit can keep a group from starting for a while.
+        ledger
+            .wait_until(Signal::Any, |it| {
+                it.waiting().group_len() == 0 || it.gate() != Gate::Quarantine
+            })
+            .await;
+        let done = ledger.wait_until(Signal::Any, |it| it.is_done_since(*hung_before));
         if timeout(limit, done).await.is_err() {
             *hung_before = Some(Instant::now());
         }

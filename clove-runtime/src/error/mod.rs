@@ -1,12 +1,15 @@
 //! The error that handlers and factories return.
 
+mod request;
+
 use std::any::Any;
 use std::error::Error as StdError;
 use std::fmt;
 use std::panic::AssertUnwindSafe;
-use std::time::Duration;
 
 use futures_util::FutureExt;
+pub(crate) use request::Request;
+pub use request::{Defer, Reject, RetryAfter, defer, reject, retry_after};
 
 use crate::text;
 
@@ -36,14 +39,14 @@ impl Error {
         Context { doing: doing.to_string(), source: self.0 }.into()
     }
 
-    pub(crate) fn reject_reason(&self) -> Option<&str> {
-        self.find::<Marker>()
-            .filter(|marker| marker.delay.is_none())
-            .map(|marker| marker.reason.as_str())
+    /// What the handler asked for, if it did more than fail.
+    pub(crate) fn request(&self) -> Option<&Request> {
+        self.find()
     }
 
-    pub(crate) fn requested_delay(&self) -> Option<Duration> {
-        self.find::<Marker>()?.delay
+    /// Whether the handler failed, and did not choose a verdict.
+    pub(crate) fn is_failure(&self) -> bool {
+        matches!(self.request(), None | Some(Request::RetryAfter(_)))
     }
 
     fn chain(&self) -> impl Iterator<Item = &(dyn StdError + 'static)> {
@@ -67,7 +70,7 @@ impl<E: Into<BoxError>> From<E> for Error {
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut causes = String::new();
-        for cause in self.chain().filter(|cause| !cause.is::<Marker>()) {
+        for cause in self.chain().filter(|cause| !cause.is::<Request>()) {
             // A worker must outlive a `Display` that panics.
             let cause = catching_now(|| Ok(cause.to_string()))
                 .unwrap_or_else(|_| "an unprintable error".to_owned());
@@ -105,89 +108,6 @@ impl StdError for Context {
         Some(&*self.source)
     }
 }
-
-/// Gives up on a message now: it is dead-lettered with `reason`, and its remaining attempts are
-/// skipped.
-pub fn reject(reason: impl fmt::Display) -> Error {
-    Reject::new(reason).into()
-}
-
-/// [`reject`] as a standard error, for handlers that return `anyhow` or `thiserror` types.
-///
-/// It takes effect from anywhere in the chain of causes.
-#[derive(Debug)]
-pub struct Reject(Marker);
-
-impl Reject {
-    /// A rejection that dead-letters the message with `reason`.
-    pub fn new(reason: impl fmt::Display) -> Self {
-        Self(Marker { reason: reason.to_string(), delay: None })
-    }
-}
-
-impl fmt::Display for Reject {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.reason)
-    }
-}
-
-impl StdError for Reject {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&self.0)
-    }
-}
-
-/// Fails the attempt, and has the next one wait `delay` in place of the backoff: for a handler that was
-/// told to slow down.
-///
-/// It spends an attempt, so with none left the message is dead-lettered. So is one whose delay is over 30
-/// days. On a bus that cannot delay, the wait happens in this process and holds the handler's place.
-pub fn retry_after(delay: Duration, reason: impl fmt::Display) -> Error {
-    RetryAfter::new(delay, reason).into()
-}
-
-/// [`retry_after`] as a standard error, as [`Reject`] is for [`reject`].
-#[derive(Debug)]
-pub struct RetryAfter(Marker);
-
-impl RetryAfter {
-    /// A failure whose retry waits `delay`.
-    pub fn new(delay: Duration, reason: impl fmt::Display) -> Self {
-        Self(Marker { reason: reason.to_string(), delay: Some(delay) })
-    }
-}
-
-impl fmt::Display for RetryAfter {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.reason)
-    }
-}
-
-impl StdError for RetryAfter {
-    fn source(&self) -> Option<&(dyn StdError + 'static)> {
-        Some(&self.0)
-    }
-}
-
-/// Transparent wrappers hide a `Reject` from a downcast, but they pass its source on.
-#[derive(Debug)]
-struct Marker {
-    reason: String,
-    /// `None` rejects.
-    delay: Option<Duration>,
-}
-
-impl fmt::Display for Marker {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.delay.is_some() {
-            "the message is to be retried later"
-        } else {
-            "the message is rejected"
-        })
-    }
-}
-
-impl StdError for Marker {}
 
 /// Turns a panic in `work` into an error.
 pub(crate) fn catching<T>(
