@@ -6,7 +6,8 @@ use crate::{Ctx, Order};
     bus = "events",
     channel = "orders.created",
     subscription = "email",
-    retry(attempts = 3, backoff(base = "200ms"))
+    retry(within = "24h", backoff(base = "200ms", max = "5m")),
+    breaker
 )]
 async fn handle(order: Order, ctx: &Ctx, message: &Message) -> Result<()> {
     if order.id == "o2" && message.attempt() == 1 {

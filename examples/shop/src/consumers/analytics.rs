@@ -14,7 +14,8 @@ use crate::{Ctx, inbox, sql};
     validate,
     batch(size = 100, wait = "50ms"),
     timeout = "15s",
-    retry(attempts = 12, backoff(base = "250ms", max = "1m"))
+    retry(within = "24h", backoff(base = "250ms", max = "1m")),
+    breaker
 )]
 async fn handle(orders: Vec<Order>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
     let mut transaction = ctx.db.begin().await?;

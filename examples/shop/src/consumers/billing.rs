@@ -11,7 +11,8 @@ use crate::{Ctx, inbox};
     validate,
     max_in_flight = 8,
     timeout = "15s",
-    retry(attempts = 12, backoff(base = "250ms", max = "1m"))
+    retry(within = "24h", backoff(base = "250ms", max = "1m")),
+    breaker
 )]
 async fn handle(order: Order, ctx: &Ctx, message: &Message) -> Result<()> {
     inbox::require_id(message)?;
