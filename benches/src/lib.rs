@@ -6,6 +6,7 @@ mod bus {
     mod events;
 }
 mod consumers {
+    mod keyed;
     mod orders;
 }
 mod peers;

@@ -71,6 +71,11 @@ pub fn expect(count: u64) {
     LATENCIES.lock().unwrap().clear();
 }
 
+/// Returns how many are then left to handle.
+pub fn expect_more(count: u64) -> u64 {
+    REMAINING.fetch_add(count, Relaxed).wrapping_add(count)
+}
+
 /// Waits until the expected number of orders has been handled.
 pub async fn finished() {
     tokio::time::timeout(Duration::from_secs(300), FINISHED.notified())
@@ -104,9 +109,9 @@ pub fn latencies() -> [f64; 2] {
 
 /// Clove on `bus`, with one consumer that has yet to start.
 pub async fn clove(bus: impl Bus, consumer: &str) -> App<Ctx> {
-    let app = crate::app()
-        .overrides(|with| with.bus.events.set(bus))
-        .only([format!("orders/{consumer}")]);
+    let name =
+        if consumer.contains('/') { consumer.to_owned() } else { format!("orders/{consumer}") };
+    let app = crate::app().overrides(|with| with.bus.events.set(bus)).only([name]);
     app.start_consumers(false).start().await.unwrap()
 }
 

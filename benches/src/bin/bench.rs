@@ -1,6 +1,6 @@
 //! `cargo run --release --manifest-path benches/Cargo.toml [suite..]`
 
-use clove_benches::suites::{generated, http, memory, nats, rabbit, redis, wide};
+use clove_benches::suites::{generated, http, memory, nats, order, rabbit, redis, wide};
 
 macro_rules! suites {
     ($chosen:expr, $($module:ident::$suite:ident),*) => {
@@ -33,6 +33,7 @@ async fn main() {
         wide::distant,
         rabbit::rabbit,
         nats::nats,
+        order::order,
         http::layer,
         http::relay,
         generated::build,

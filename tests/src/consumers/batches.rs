@@ -58,7 +58,9 @@ async fn large(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
     bus = "events",
     channel = "keyed",
     subscription = "keyed",
-    ordered, breaker, retry(attempts = 5),
+    ordered,
+    breaker,
+    retry(attempts = 5),
     batch(size = 10, wait = "1s")
 )]
 async fn keyed(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
