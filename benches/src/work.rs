@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex};
 use std::time::{Duration, Instant};
 
-use clove_runtime::{App, Bus};
+use clove_runtime::adapter::{BoxSource, Outgoing, Subscription};
+use clove_runtime::{App, Bus, Capabilities, PublishError, Result};
 use serde::{Deserialize, Serialize};
 use tokio::sync::Notify;
 
@@ -107,11 +108,30 @@ pub fn latencies() -> [f64; 2] {
     [50, 99].map(|percent| latencies[latencies.len() * percent / 100] as f64 / 1e3)
 }
 
+/// Hides the other benchmarks' consumers, which a first deploy would subscribe to the channel too.
+struct Alone<B>(B);
+
+impl<B: Bus> Bus for Alone<B> {
+    fn capabilities(&self) -> Capabilities {
+        self.0.capabilities()
+    }
+
+    fn publish(&self, message: Outgoing) -> impl Future<Output = Result<(), PublishError>> + Send {
+        self.0.publish(message)
+    }
+
+    async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
+        let mut alone = *subscription;
+        alone.siblings = &[];
+        self.0.subscribe(&alone).await
+    }
+}
+
 /// Clove on `bus`, with one consumer that has yet to start.
 pub async fn clove(bus: impl Bus, consumer: &str) -> App<Ctx> {
     let name =
         if consumer.contains('/') { consumer.to_owned() } else { format!("orders/{consumer}") };
-    let app = crate::app().overrides(|with| with.bus.events.set(bus)).only([name]);
+    let app = crate::app().overrides(|with| with.bus.events.set(Alone(bus))).only([name]);
     app.start_consumers(false).start().await.unwrap()
 }
 
