@@ -2,6 +2,7 @@
 
 mod channels;
 mod deployments;
+mod flow;
 mod limits;
 mod pubsub;
 mod quarantine;

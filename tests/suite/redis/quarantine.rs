@@ -57,9 +57,8 @@ async fn a_redriven_suspect_starts_its_count_again() {
 async fn a_message_released_from_the_quarantine_goes_back_there_uncounted() {
     let redis = Redis::start().await;
     let key = "{work}:wide:quarantine";
-    // The check that the quarantine has messages sends job 0 to the back. Job 2 is on its last
-    // delivery, so it cannot run with job 1.
-    for (n, deliveries) in [(0, 2), (1, 2), (2, 9)] {
+    // Job 1 is on its last delivery, so it cannot run with job 0.
+    for (n, deliveries) in [(0, 2), (1, 9)] {
         let body = format!(r#"{{"n":{n},"sleep_ms":600000}}"#);
         let headers = format!(r#"{{"x-clove-deliveries":"{deliveries}"}}"#);
         redis.add(key, &["d", &body, "h", &headers]).await;
@@ -68,8 +67,8 @@ async fn a_message_released_from_the_quarantine_goes_back_there_uncounted() {
     app.ctx().journal.wait_for_runs(1).await;
 
     let counts: Vec<_> = redis.pending(key, "wide").await.iter().map(|it| it.1).collect();
-    assert_eq!((app.ctx().journal.started(), counts), (vec![1], vec![1, 0, 0]));
-    assert_eq!(redis.len(key).await, 3);
+    assert_eq!((app.ctx().journal.started(), counts), (vec![0], vec![1, 0]));
+    assert_eq!(redis.len(key).await, 2);
 }
 
 #[tokio::test]

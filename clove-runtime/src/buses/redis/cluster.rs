@@ -116,6 +116,7 @@ fn first_key(command: &Cmd) -> &[u8] {
         b"EVAL" | b"EVALSHA" => words.nth(2),
         // It ends with its streams, and then a `>` for each.
         b"XREADGROUP" => words.filter(|word| *word != b">").last(),
+        b"XREAD" => words.skip_while(|word| *word != b"STREAMS").nth(1),
         _ => words.next(),
     };
     key.unwrap_or_default()
@@ -147,6 +148,7 @@ mod tests {
     fn finds_the_key_of_each_kind_of_command() {
         for words in [
             "XADD key NOMKSTREAM * d 1",
+            "XREAD COUNT 1 BLOCK 5 STREAMS key other 1-0 2-0",
             "EVALSHA abc 2 key other argument",
             "XREADGROUP GROUP STREAMS me COUNT 1 BLOCK 5 STREAMS other key > >",
             "XREADGROUP GROUP group me COUNT 1 STREAMS key >",

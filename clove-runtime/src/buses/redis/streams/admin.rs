@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::SystemTime;
 
 use futures_util::future::try_join_all;
-use redis::{Value, cmd};
+use redis::{Cmd, Value, cmd};
 
 use super::entry::{self, Fields, Layout, write_fields};
 use super::id::EntryId;
@@ -77,6 +77,22 @@ impl Admin for StreamAdmin {
             };
             Ok(vec![Box::new(cursor) as Box<dyn Cursor>])
         })
+    }
+
+    fn set_paused<'a>(
+        &'a self,
+        subscription: &'a Subscription,
+        is_paused: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        let keys = Keys::new(&self.0.options.prefix, subscription.channel, subscription.name);
+        // A sorted set, since a user of Clove may have no right to other types.
+        let mut command = Cmd::new();
+        if is_paused {
+            command.arg("ZADD").arg(keys.paused).arg(0).arg("paused");
+        } else {
+            command.arg("ZREM").arg(keys.paused).arg("paused");
+        }
+        Box::pin(async move { Ok(self.0.link.query(&command).await?) })
     }
 
     fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {

@@ -1,6 +1,7 @@
 //! The stored format: how a message becomes an entry's fields, and back.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use redis::{Cmd, Value};
@@ -22,7 +23,13 @@ const ORIGIN: &str = "clove-origin";
 const OVERFLOW: &str = "clove-overflow";
 /// A foreign `h` that was not a JSON object, moved aside for a retry's counter.
 const FOREIGN_HEADERS: &str = "clove-h";
-pub(super) const FIELDS: [&str; 7] = [HEADERS, KEY, ID, SOURCE, ORIGIN, OVERFLOW, FOREIGN_HEADERS];
+/// How many milliseconds after it was added the entry is due.
+const DELAY: &str = "clove-delay";
+pub(super) const FIELDS: [&str; 8] =
+    [HEADERS, KEY, ID, SOURCE, ORIGIN, OVERFLOW, FOREIGN_HEADERS, DELAY];
+
+/// No publish has a longer delay, so anything above it is garbage.
+const MAX_DELAY: Duration = Duration::from_secs(366 * 24 * 3600);
 
 /// The fields that end a dead letter.
 const VERDICT: [&str; 4] = ["reason", "failures", "channel", "subscription"];
@@ -47,6 +54,19 @@ impl Receipt {
     pub(super) fn new(lane: Lane, id: EntryId, deliveries: u32) -> Self {
         Self { lane, id, deliveries, fields: None }
     }
+
+    /// The delay that it was published with. A copy has none, even if it has kept the field.
+    pub(super) fn delay(&self) -> Option<Duration> {
+        let fields = self.fields.as_ref().filter(|_| self.lane == Lane::Channel)?;
+        let text = str::from_utf8(find(fields, DELAY)?).ok()?;
+        let delay = Duration::from_millis(text.parse().ok()?);
+        (delay <= MAX_DELAY && find(fields, ORIGIN).is_none()).then_some(delay)
+    }
+}
+
+/// Rounded up, so that nothing is early.
+pub(super) fn milliseconds(delay: Duration) -> u128 {
+    delay.as_nanos().div_ceil(1_000_000)
 }
 
 /// Its reply is nil, and nothing is added, if the stream does not exist.
@@ -62,6 +82,9 @@ pub(super) fn add_command(stream: &str, body_field: &str, message: &Outgoing) ->
         if let Some(value) = value {
             command.arg(name).arg(value);
         }
+    }
+    if let Some(delay) = message.delay() {
+        command.arg(DELAY).arg(milliseconds(delay));
     }
     command
 }

@@ -1,8 +1,10 @@
 //! A subscription's consumer group, which is created again at the right place if Redis loses it.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
+use redis::{Cmd, Value};
 
 use super::Shared;
 use super::builder::Options;
@@ -10,7 +12,8 @@ use super::entry::{Layout, Receipt};
 use super::id::EntryId;
 use super::keys::{Keys, Lane};
 use crate::BrokerError;
-use crate::adapter::Subscription;
+use crate::adapter::{Delivery, Subscription};
+use crate::buses::redis::error;
 use crate::buses::redis::link::Link;
 use crate::buses::redis::script::{Script, script};
 use crate::buses::redis::server::Connection;
@@ -22,6 +25,7 @@ static TIDY: Script = script!("scripts/precedes.lua", "scripts/tidy.lua");
 /// The group of one name on each of a subscription's streams, as one of its consumers sees it.
 pub(super) struct Group {
     bus: Arc<Shared>,
+    consumer: String,
     keys: Keys,
     layout: Layout,
     position: Mutex<Position>,
@@ -41,15 +45,18 @@ struct Position {
     newest_unread_bytes: usize,
 }
 
-/// The entries that no replica holds, apart from unread ones on the channel and the retry stream.
+/// What a scan found.
 pub(super) struct Scan {
     pub(super) has_claimable: bool,
+    /// The quarantine has entries that no replica holds.
     pub(super) has_quarantined: bool,
+    pub(super) is_paused: bool,
 }
 
 impl Group {
     pub(super) fn new(bus: Arc<Shared>, subscription: &Subscription) -> Self {
         Self {
+            consumer: bus.new_consumer_name(subscription),
             keys: Keys::new(&bus.options.prefix, subscription.channel, subscription.name),
             layout: Layout::new(subscription, &bus.options.body_field),
             position: Mutex::default(),
@@ -63,7 +70,11 @@ impl Group {
 
     /// The group's name and this consumer's, as most commands take them.
     pub(super) fn member(&self) -> [&str; 2] {
-        [self.name(), &self.bus.options.consumer]
+        [self.name(), &self.consumer]
+    }
+
+    pub(super) fn is_ordered(&self) -> bool {
+        self.layout.subscription.ordered
     }
 
     pub(super) fn keys(&self) -> &Keys {
@@ -94,8 +105,53 @@ impl Group {
         self.position.lock().newest_unread_bytes
     }
 
-    pub(super) fn note_read(&self, newest: EntryId) {
-        self.position.lock().last_read = newest;
+    /// Completes an `XREADGROUP` for the new entries of these lanes.
+    pub(super) fn add_read_arguments(
+        &self,
+        command: &mut Cmd,
+        lanes: &[Lane],
+        count: usize,
+        block: Option<Duration>,
+    ) {
+        command.arg("GROUP").arg(&self.member()).arg("COUNT").arg(count);
+        if let Some(block) = block {
+            command.arg("BLOCK").arg(block.as_millis());
+        }
+        command.arg("STREAMS");
+        for lane in lanes {
+            command.arg(self.keys.of(*lane));
+        }
+        for _ in lanes {
+            command.arg(">");
+        }
+    }
+
+    /// Reads the reply to `XREADGROUP`, and notes how far the channel has been read.
+    pub(super) fn parse_read(&self, reply: Value) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
+        let streams = match reply {
+            Value::Map(streams) => streams,
+            Value::Array(streams) => {
+                streams.into_iter().map(error::parse).collect::<Result<_, _>>()?
+            }
+            _ => Vec::new(),
+        };
+        let mut deliveries = Vec::new();
+        for stream in streams {
+            let (Value::BulkString(key), Value::Array(entries)) = stream else {
+                return Err(error::unexpected_reply());
+            };
+            let lane = self.keys.lane_of(&key);
+            deliveries.reserve(entries.len());
+            for entry in entries {
+                let delivery = self.layout.read(lane, entry, 1);
+                deliveries.push(delivery.ok_or_else(error::unexpected_reply)?);
+            }
+            if let Some(last) = deliveries.last().filter(|last| last.receipt.lane == Lane::Channel)
+            {
+                self.position.lock().last_read = last.receipt.id;
+            }
+        }
+        Ok(deliveries)
     }
 
     pub(super) fn note_released(&self, receipts: &[Receipt]) {
@@ -150,10 +206,10 @@ impl Group {
     /// Also notes the group's progress.
     pub(super) async fn scan(&self) -> Result<Scan, BrokerError> {
         let lease = self.options().claim_idle.as_millis();
-        let scanning = self.link().run(&SCAN, 3, |command| {
-            command.arg(&self.keys.streams()).arg(&self.member()).arg(lease);
+        let scanning = self.link().run(&SCAN, 4, |command| {
+            command.arg(&self.keys.streams()).arg(&self.keys.paused).arg(&self.member()).arg(lease);
         });
-        let (has_claimable, has_quarantined, delivered, is_shared, oldest, bytes) =
+        let (has_claimable, has_quarantined, is_paused, delivered, is_shared, oldest, bytes) =
             scanning.await?;
         let mut position = self.position.lock();
         position.delivered = delivered;
@@ -162,7 +218,7 @@ impl Group {
         if is_shared {
             position.finished = Some(Option::map_or(oldest, delivered, EntryId::previous));
         }
-        Ok(Scan { has_claimable, has_quarantined })
+        Ok(Scan { has_claimable, has_quarantined, is_paused })
     }
 
     /// Removes the names of consumers that are gone. See `tidy.lua`.

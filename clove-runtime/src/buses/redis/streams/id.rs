@@ -24,6 +24,11 @@ impl EntryId {
         }
     }
 
+    /// Since 1970, by the clock of Redis, unless the producer chose the id.
+    pub(super) fn milliseconds(self) -> u64 {
+        self.0
+    }
+
     pub(super) fn time(self) -> Option<SystemTime> {
         SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(self.0))
     }

@@ -26,6 +26,8 @@ pub(super) struct Keys {
     pub(super) retry: String,
     quarantine: String,
     pub(super) delayed: String,
+    pub(super) lock: String,
+    pub(super) paused: String,
     pub(super) mark: String,
 }
 
@@ -61,6 +63,8 @@ impl Keys {
             retry: format!("{base}:retry"),
             quarantine: format!("{base}:quarantine"),
             delayed: format!("{base}:delayed"),
+            lock: format!("{base}:lock"),
+            paused: format!("{base}:paused"),
             mark: mark(&stream),
             stream,
         }
@@ -125,7 +129,7 @@ mod tests {
             let channel = name();
             let subscription = name();
             let keys = Keys::new("", &channel, &subscription);
-            for key in [keys.retry, keys.quarantine, keys.delayed] {
+            for key in [keys.retry, keys.quarantine, keys.delayed, keys.lock, keys.paused] {
                 assert_eq!(Slot::for_key(&key), Slot::for_key(&channel), "{key}");
                 let owner = (channel.clone(), subscription.clone());
                 assert_eq!(*seen.entry(key).or_insert_with(|| owner.clone()), owner);

@@ -8,6 +8,8 @@ mod eviction;
 mod group;
 mod id;
 mod keys;
+mod lock;
+mod ordered;
 mod pending;
 mod read;
 mod settle;
@@ -15,12 +17,14 @@ mod source;
 mod tally;
 mod trim;
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::Arc;
 
 use admin::StreamAdmin;
 use builder::Options;
 pub use builder::RedisStreamsBuilder;
+use parking_lot::Mutex;
 use redis::Value;
 use source::StreamSource;
 use tokio::time::Instant;
@@ -60,9 +64,22 @@ struct Shared {
     consumer_link: Link,
     options: Options,
     trimmer: Option<Trimmer>,
+    /// How often each channel and subscription has been joined.
+    joins: Mutex<HashMap<(&'static str, &'static str), u32>>,
 }
 
 impl Shared {
+    /// Applications that share a bus need a name each, or they would take each other's entries.
+    fn new_consumer_name(&self, subscription: &Subscription) -> String {
+        let mut joins = self.joins.lock();
+        let count = joins.entry((subscription.channel, subscription.name)).or_default();
+        *count += 1;
+        match count {
+            1 => self.options.consumer.clone(),
+            _ => format!("{}-{count}", self.options.consumer),
+        }
+    }
+
     fn trim_soon(&self, stream: &str) {
         if let Some(trimmer) = &self.trimmer {
             trimmer.schedule(stream);
@@ -92,6 +109,7 @@ impl RedisStreams {
         let shared = Shared {
             trimmer: Trimmer::start(Arc::clone(&link), &options),
             consumer_link: link.another(),
+            joins: Mutex::default(),
             link,
             options,
         };
@@ -138,6 +156,7 @@ impl Bus for RedisStreams {
 
     fn features(&self) -> Features {
         let features = Features::default().system("redis").durable();
+        let features = features.delays(true).lock(true).ordering(true).pause(true);
         features.admin(StreamAdmin::new(Arc::clone(&self.shared)))
     }
 

@@ -12,44 +12,86 @@ use super::entry::Receipt;
 use super::group::Group;
 use super::id::EntryId;
 use super::keys::{LANES, Lane};
+use super::lock::Lock;
 use crate::BrokerError;
 use crate::adapter::{Delivery, LogLimit};
 use crate::buses::redis::error;
 use crate::buses::redis::script::{self, Script, script};
 
-static CLAIM: Script = script!("scripts/claim.lua");
+static CLAIM: Script = script!("scripts/fence.lua", "scripts/claim.lua");
+static READ: Script = script!("scripts/fence.lua", "scripts/read.lua");
 static LEASE: Script = script!("scripts/lease.lua");
 
 /// More than every read in flight can return.
 const MAX_LOST: usize = 10_000;
 
+/// A released entry has been idle since 1970, which is more milliseconds than this.
+const RELEASED_IDLE: u128 = 1_000_000_000_000;
+
+/// Which pending entries to take over.
+pub(super) enum Claim {
+    Released,
+    /// Also those whose lease has run out. `except` is what is held here, whose leases may have run
+    /// out during an outage.
+    Idle {
+        except: Vec<Receipt>,
+    },
+}
+
 pub(super) struct Pending {
     group: Arc<Group>,
+    lock: Arc<Lock>,
     joined: Instant,
     deleted: AtomicU64,
     log: LogLimit,
 }
 
 impl Pending {
-    pub(super) fn new(group: Arc<Group>) -> Self {
-        Self { group, joined: Instant::now(), deleted: AtomicU64::new(0), log: LogLimit::default() }
+    pub(super) fn new(group: Arc<Group>, lock: Arc<Lock>) -> Self {
+        Self {
+            group,
+            lock,
+            joined: Instant::now(),
+            deleted: AtomicU64::new(0),
+            log: LogLimit::default(),
+        }
     }
 
-    /// Takes over up to `count` entries that were released or whose lease has run out, oldest first.
-    /// It skips those `held` here, whose leases may have run out during an outage.
+    /// Reads up to `count` new entries of each lane, without blocking. If there are none, it also
+    /// returns each lane's last delivered id.
+    pub(super) async fn read_new(
+        &self,
+        lanes: &[Lane],
+        count: usize,
+    ) -> Result<(Vec<Delivery<Receipt>>, Vec<EntryId>), BrokerError> {
+        let group = &*self.group;
+        let reading = group.link().run(&READ, lanes.len() + 1, |command| {
+            for lane in lanes {
+                command.arg(group.keys().of(*lane));
+            }
+            group.add_read_arguments(command.arg(&self.lock.fence()), lanes, count, None);
+        });
+        let (reply, delivered) = reading.await?;
+        Ok((group.parse_read(reply)?, delivered))
+    }
+
+    /// Takes over up to `count` entries, oldest first.
     pub(super) async fn claim(
         &self,
         lane: Lane,
         count: usize,
-        held: &[Receipt],
+        which: &Claim,
     ) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
         let group = &*self.group;
+        let (idle, held) = match which {
+            Claim::Released => (RELEASED_IDLE, &[][..]),
+            Claim::Idle { except } => (group.options().claim_idle.as_millis(), &except[..]),
+        };
         let held: Vec<_> = held.iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
-        let lease = group.options().claim_idle.as_millis();
         loop {
-            let claiming = group.link().run(&CLAIM, 1, |command| {
-                command.arg(group.keys().of(lane)).arg(&group.member());
-                command.arg(lease).arg(count).arg(&held);
+            let claiming = group.link().run(&CLAIM, 2, |command| {
+                command.arg(group.keys().of(lane)).arg(&self.lock.fence()).arg(&group.member());
+                command.arg(idle).arg(count).arg(&held);
             });
             let (claimed, deleted): (Vec<Value>, u64) = claiming.await?;
             self.count_deleted(lane, deleted);

@@ -13,15 +13,14 @@ use tokio::time::{Instant, sleep, timeout};
 use super::entry::Receipt;
 use super::group::Group;
 use super::keys::Lane;
-use super::pending::Pending;
+use super::pending::{Claim, Pending};
 use crate::BrokerError;
 use crate::adapter::{Delivery, Fetch, Inbox};
-use crate::buses::redis::error;
 use crate::buses::redis::server::Connection;
 
 /// Retries come first in a reply, so that a backlog does not stretch their delay.
-const READ_LANES: [Lane; 2] = [Lane::Retry, Lane::Channel];
-const MAX_COUNT: usize = 256;
+pub(super) const READ_LANES: [Lane; 2] = [Lane::Retry, Lane::Channel];
+pub(super) const MAX_COUNT: usize = 256;
 /// With a backlog, Redis prepares the next replies while this process parses one.
 const MAX_READS_IN_FLIGHT: usize = 4;
 /// Redis limits a read by count alone. So while large entries lie ahead, the reads in flight ask for
@@ -97,20 +96,25 @@ impl<'a> Reader<'a> {
                 self.second_look = None;
                 must_claim |= self.pending.release_lost(&READ_LANES, &self.inbox.held()).await?;
             }
-            let max_count = self.max_entries_in_flight().saturating_sub(requested).min(MAX_COUNT);
+            let max_count =
+                max_entries_in_flight(self.group).saturating_sub(requested).min(MAX_COUNT);
             let may_overlap = has_backlog && !must_look && max_count > 0;
             let may_read = reads.is_empty() || (may_overlap && reads.len() < MAX_READS_IN_FLIGHT);
             tokio::select! {
                 biased;
                 Some((count, reply)) = reads.next() => {
-                    let deliveries = parse(self.group, reply?)?;
+                    let deliveries = self.group.parse_read(reply?)?;
                     requested -= count;
                     has_backlog = deliveries.len() >= count;
                     is_blocked = false;
                     on_reply();
-                    self.push(deliveries);
+                    push(self.group, self.inbox, deliveries);
                 }
-                room = self.inbox.room(0), if must_claim => must_claim = self.claim(room).await?,
+                room = self.inbox.room(0), if must_claim => {
+                    let which = Claim::Idle { except: self.inbox.held() };
+                    let count = room.min(MAX_COUNT);
+                    must_claim = claim(self.group, self.pending, self.inbox, count, &which).await?;
+                }
                 () = claimable.notified() => must_claim = true,
                 room = self.inbox.room(requested), if may_read && !must_claim => {
                     let count = room.min(max_count);
@@ -125,23 +129,11 @@ impl<'a> Reader<'a> {
         // Closing its connection is the only way to end a blocked read that needs no admin rights.
         if !is_blocked {
             while let Some((_, reply)) = reads.next().await {
-                self.push(parse(self.group, reply?)?);
+                push(self.group, self.inbox, self.group.parse_read(reply?)?);
             }
             self.connection = Some(connection.clone());
         }
         Ok(())
-    }
-
-    /// Takes over up to `room` idle entries. Returns whether there may be more.
-    async fn claim(&self, room: usize) -> Result<bool, BrokerError> {
-        for lane in [Lane::Channel, Lane::Retry] {
-            let claimed = self.pending.claim(lane, room.min(MAX_COUNT), &self.inbox.held()).await?;
-            if !claimed.is_empty() {
-                self.push(claimed);
-                return Ok(true);
-            }
-        }
-        Ok(false)
     }
 
     /// Releases whatever Redis sent on an earlier connection and this process never received.
@@ -150,19 +142,45 @@ impl<'a> Reader<'a> {
         self.second_look = Some(Instant::now() + self.group.options().block_timeout);
         Ok(())
     }
+}
 
-    fn max_entries_in_flight(&self) -> usize {
-        (MAX_BYTES_IN_FLIGHT / self.group.newest_unread_bytes().max(1)).max(MIN_ENTRIES_IN_FLIGHT)
-    }
+pub(super) fn max_entries_in_flight(group: &Group) -> usize {
+    (MAX_BYTES_IN_FLIGHT / group.newest_unread_bytes().max(1)).max(MIN_ENTRIES_IN_FLIGHT)
+}
 
-    fn push(&self, mut deliveries: Vec<Delivery<Receipt>>) {
-        let layout = self.group.layout();
-        for delivery in deliveries.extract_if(.., |it| !layout.has_body(&it.receipt)) {
-            let reason = layout.explain_missing_body(&delivery.receipt);
-            self.inbox.reject(delivery, &reason);
+/// Takes over up to `count` entries, and pushes them. Returns whether there may be more.
+pub(super) async fn claim(
+    group: &Group,
+    pending: &Pending,
+    inbox: &Inbox<Receipt>,
+    count: usize,
+    which: &Claim,
+) -> Result<bool, BrokerError> {
+    for lane in READ_LANES {
+        let claimed = pending.claim(lane, count, which).await?;
+        if !claimed.is_empty() {
+            push(group, inbox, claimed);
+            return Ok(true);
         }
-        self.inbox.push(deliveries);
     }
+    Ok(false)
+}
+
+/// Gives the engine entries to run, apart from those with no body or with a delay.
+pub(super) fn push(group: &Group, inbox: &Inbox<Receipt>, mut deliveries: Vec<Delivery<Receipt>>) {
+    let layout = group.layout();
+    let cannot_run =
+        |it: &mut Delivery<Receipt>| !layout.has_body(&it.receipt) || it.receipt.delay().is_some();
+    for delivery in deliveries.extract_if(.., cannot_run) {
+        if let Some(delay) = delivery.receipt.delay() {
+            // The script that moves it subtracts the time that has passed, by Redis's clock.
+            inbox.postpone(delivery, delay);
+        } else {
+            let reason = layout.explain_missing_body(&delivery.receipt);
+            inbox.reject(delivery, &reason);
+        }
+    }
+    inbox.push(deliveries);
 }
 
 /// Reads the quarantine stream.
@@ -179,7 +197,6 @@ impl Quarantine {
 
     pub(super) async fn read(
         &self,
-        group: &Group,
         pending: &Pending,
         limit: usize,
     ) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
@@ -188,10 +205,10 @@ impl Quarantine {
             pending.release_lost(&[Lane::Quarantine], &[]).await?;
         }
         let count = limit.min(MAX_COUNT);
-        let mut deliveries = pending.claim(Lane::Quarantine, count, &[]).await?;
+        let mut deliveries =
+            pending.claim(Lane::Quarantine, count, &Claim::Idle { except: Vec::new() }).await?;
         if deliveries.is_empty() {
-            let command = read_command(group, &[Lane::Quarantine], count, None);
-            deliveries = parse(group, group.link().query(&command).await?)?;
+            (deliveries, _) = pending.read_new(&[Lane::Quarantine], count).await?;
         }
         self.last_read_failed.store(false, Ordering::Relaxed);
         Ok(deliveries)
@@ -204,53 +221,23 @@ async fn request(
     count: usize,
     blocks: bool,
 ) -> Result<Value, BrokerError> {
-    let limit = group.link().timeout();
     let block = blocks.then_some(group.options().block_timeout);
+    let mut command = redis::cmd("XREADGROUP");
+    group.add_read_arguments(&mut command, &READ_LANES, count, block);
+    send(group, connection, &command, block).await
+}
+
+/// Sends a read that may block for `block`.
+pub(super) async fn send(
+    group: &Group,
+    connection: &Connection,
+    command: &Cmd,
+    block: Option<Duration>,
+) -> Result<Value, BrokerError> {
+    let limit = group.link().timeout();
     let patience = block.map_or(limit, |block| block + block.max(MIN_PATIENCE).min(limit));
-    let command = read_command(group, &READ_LANES, count, block);
-    timeout(patience, connection.send(&command)).await.map_err(|_| {
+    timeout(patience, connection.send(command)).await.map_err(|_| {
         let server = group.link().server().describe();
         BrokerError::unknown(format!("{server} did not answer a read within {patience:?}"))
     })?
-}
-
-fn read_command(group: &Group, lanes: &[Lane], count: usize, block: Option<Duration>) -> Cmd {
-    let mut command = redis::cmd("XREADGROUP");
-    command.arg("GROUP").arg(&group.member()).arg("COUNT").arg(count);
-    if let Some(block) = block {
-        command.arg("BLOCK").arg(block.as_millis());
-    }
-    command.arg("STREAMS");
-    for lane in lanes {
-        command.arg(group.keys().of(*lane));
-    }
-    for _ in lanes {
-        command.arg(">");
-    }
-    command
-}
-
-/// Reads the reply to a [`read_command`], and notes how far the channel has been read.
-fn parse(group: &Group, reply: Value) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
-    let streams = match reply {
-        Value::Map(streams) => streams,
-        Value::Array(streams) => streams.into_iter().map(error::parse).collect::<Result<_, _>>()?,
-        _ => Vec::new(),
-    };
-    let mut deliveries = Vec::new();
-    for stream in streams {
-        let (Value::BulkString(key), Value::Array(entries)) = stream else {
-            return Err(error::unexpected_reply());
-        };
-        let lane = group.keys().lane_of(&key);
-        deliveries.reserve(entries.len());
-        for entry in entries {
-            let delivery = group.layout().read(lane, entry, 1);
-            deliveries.push(delivery.ok_or_else(error::unexpected_reply)?);
-        }
-        if let Some(last) = deliveries.last().filter(|last| last.receipt.lane == Lane::Channel) {
-            group.note_read(last.receipt.id);
-        }
-    }
-    Ok(deliveries)
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::Cmd;
 
-use super::entry::{Fields, Receipt, write_fields};
+use super::entry::{Fields, Receipt, milliseconds, write_fields};
 use super::group::Group;
 use super::id::EntryId;
 use super::keys::{LANES, Lane};
@@ -22,7 +22,10 @@ static COPY: Script = script!("scripts/copy.lua");
 /// Where a copy goes.
 pub(super) enum Destination<'a> {
     Stream(&'a str),
+    /// The sorted set, until this long from now.
     Delayed(Duration),
+    /// The sorted set, until this long after the original was published.
+    Postponed(Duration),
     /// Nothing is written or acked. It only finds out whether the copy is this consumer's to write.
     Nowhere,
 }
@@ -89,16 +92,21 @@ impl Settler {
         let stream = keys.of(receipt.lane);
         let (target, action) = match destination {
             Destination::Stream(target) => (target, "add".to_owned()),
-            Destination::Delayed(delay) => {
-                (&*keys.delayed, delay.as_nanos().div_ceil(1_000_000).to_string())
+            Destination::Delayed(delay) | Destination::Postponed(delay) => {
+                (&*keys.delayed, milliseconds(delay).to_string())
             }
             Destination::Nowhere => (stream, "check".to_owned()),
+        };
+        // An id's time is rounded down, and a message must never be early.
+        let began = match destination {
+            Destination::Postponed(_) => receipt.id.milliseconds().saturating_add(1).to_string(),
+            _ => String::new(),
         };
         let original = (receipt.lane, receipt.id);
         let may_repeat = self.unanswered.lock().contains(&original);
         let moving = self.group.link().run(&COPY, 2, |command| {
             command.arg(stream).arg(target).arg(&self.group.member()).arg(receipt.id);
-            command.arg(receipt.lane.has_copies()).arg(may_repeat).arg(&action);
+            command.arg(receipt.lane.has_copies()).arg(may_repeat).arg(&action).arg(&began);
             write_fields(command, fields);
         });
         let moved = moving.await;

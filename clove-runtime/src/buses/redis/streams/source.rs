@@ -12,11 +12,13 @@ use super::delayed::Delayed;
 use super::entry::Receipt;
 use super::group::Group;
 use super::keys::Lane;
+use super::lock::Lock;
+use super::ordered::OrderedReader;
 use super::pending::Pending;
 use super::read::{Quarantine, Reader};
 use super::settle::{Destination, Settler};
 use super::{Shared, tally};
-use crate::adapter::{Delivery, Inbox, Release, Source, Subscription, Terms};
+use crate::adapter::{Delivery, Demand, Inbox, Release, Source, Subscription, Terms};
 use crate::buses::redis::error::ErrorCode;
 use crate::buses::redis::link::advise_on_maxclients;
 use crate::buses::redis::server::Connection;
@@ -26,6 +28,7 @@ use crate::{BrokerError, Headers, Result, Retries};
 pub(super) struct StreamSource {
     bus: Arc<Shared>,
     group: Arc<Group>,
+    lock: Arc<Lock>,
     pending: Pending,
     settler: Settler,
     delayed: Delayed,
@@ -41,8 +44,10 @@ impl StreamSource {
         let group = Arc::new(Group::new(Arc::clone(&bus), subscription));
         let connection = connect_and_probe(&group).await.map_err(advise_on_maxclients)?;
         group.create().await?;
+        let lock = Arc::new(Lock::new(Arc::clone(&group)));
         Ok(Self {
-            pending: Pending::new(Arc::clone(&group)),
+            pending: Pending::new(Arc::clone(&group), Arc::clone(&lock)),
+            lock,
             settler: Settler::new(Arc::clone(&group)),
             delayed: Delayed::default(),
             quarantine: Quarantine::default(),
@@ -67,18 +72,29 @@ impl StreamSource {
         if !self.was_refused.load(Ordering::Relaxed) {
             inbox.connected();
         }
-        let on_reply = || {
-            if self.was_refused.swap(false, Ordering::Relaxed) {
-                inbox.connected();
+        let Self { group, pending, .. } = self;
+        let reading = async {
+            let on_reply = || self.report_recovery(inbox);
+            if group.is_ordered() {
+                OrderedReader::new(group, pending, inbox, connection)
+                    .run(&claimable, on_reply)
+                    .await
+            } else {
+                Reader::new(group, pending, inbox, connection).run(&claimable, on_reply).await
             }
         };
-        let reader = Reader::new(&self.group, &self.pending, inbox, connection);
         tokio::select! {
             biased;
-            failure = reader.run(&claimable, on_reply) => Ok(failure?),
+            failure = reading => Ok(failure?),
             failure = self.delayed.keep_promoting(&self.group, inbox) => Ok(failure?),
             failure = self.keep_scanning(inbox, &claimable) => failure,
             failure = self.group.link().server().replaced(address.as_ref()) => Err(failure.into()),
+        }
+    }
+
+    fn report_recovery(&self, inbox: &Inbox<Receipt>) {
+        if self.was_refused.swap(false, Ordering::Relaxed) {
+            inbox.connected();
         }
     }
 
@@ -90,6 +106,10 @@ impl StreamSource {
         loop {
             sleep(options.scan_interval()).await;
             self.scan(inbox, claimable).await?;
+            // No read will show it, on standby or in a pause.
+            if inbox.demand() == Demand::Paused {
+                self.report_recovery(inbox);
+            }
             if tidied.elapsed() < options.sweep_interval {
                 continue;
             }
@@ -111,6 +131,7 @@ impl StreamSource {
     async fn scan(&self, inbox: &Inbox<Receipt>, claimable: &Notify) -> Result<()> {
         let patience = (self.bus.options.block_timeout * 2).max(Duration::from_secs(1));
         let found = with_timeout(patience, self.group.scan()).await?;
+        inbox.set_paused(found.is_paused);
         if found.has_claimable {
             claimable.notify_one();
         }
@@ -137,6 +158,7 @@ impl Source for StreamSource {
     fn terms(&self) -> Terms {
         Terms::default()
             .lease(self.bus.options.claim_idle)
+            .lock_lease(self.bus.options.claim_idle)
             .release(Release::Free)
             .max_deliveries(self.bus.options.max_deliveries)
             .runtime(self.bus.link.server().io().handle().clone())
@@ -162,7 +184,12 @@ impl Source for StreamSource {
         headers: &Headers,
     ) -> Result<()> {
         let fields = self.group.layout().copy_fields(delivery, headers);
-        if delay.is_zero() || self.bus.options.retries != Retries::Delayed {
+        if let Some(delay) = delivery.receipt.delay() {
+            // No handler has run: an entry with a delay is always postponed first.
+            self.settler.move_to(&delivery.receipt, Destination::Postponed(delay), &fields).await?;
+            // Only Redis knows how much of the delay is left.
+            self.delayed.promote_within(Duration::ZERO);
+        } else if delay.is_zero() || self.bus.options.retries != Retries::Delayed {
             let retry = Destination::Stream(self.group.keys().of(Lane::Retry));
             self.settler.move_to(&delivery.receipt, retry, &fields).await?;
         } else {
@@ -205,7 +232,15 @@ impl Source for StreamSource {
     }
 
     async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
-        Ok(self.quarantine.read(&self.group, &self.pending, limit).await?)
+        Ok(self.quarantine.read(&self.pending, limit).await?)
+    }
+
+    async fn lock(&self) -> Result<bool> {
+        Ok(self.lock.take_or_renew().await?)
+    }
+
+    async fn unlock(&self) -> Result<()> {
+        Ok(self.lock.free().await?)
     }
 
     async fn close(&self) -> Result<()> {

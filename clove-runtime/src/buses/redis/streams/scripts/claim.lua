@@ -1,5 +1,5 @@
 -- Takes over idle entries, oldest first.
--- KEYS: stream. ARGV: group, consumer, claim_idle, count, then the ids that the caller holds already.
+-- KEYS: stream, lock. ARGV: group, consumer, the least idle time, count, then ids to skip.
 -- Returns {{entry, deliveries}..}, and how many had been deleted.
 local key, group, count = KEYS[1], ARGV[1], tonumber(ARGV[4])
 local held = {}

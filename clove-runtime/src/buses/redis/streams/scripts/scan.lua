@@ -1,7 +1,7 @@
--- Returns whether anything can be claimed, whether the quarantine has entries that nobody holds, the
--- group's last delivered id, whether others have a part in the group and if so the oldest id that may be
--- unfinished, and the bytes of the newest unread entry.
--- KEYS: channel, retry, quarantine. ARGV: group, consumer, claim_idle.
+-- Returns whether anything can be claimed, whether the quarantine has entries that nobody holds, whether
+-- the subscription is paused, the group's last delivered id, whether others have a part in the group and
+-- if so the oldest id that may be unfinished, and the bytes of the newest unread entry.
+-- KEYS: channel, retry, quarantine, paused. ARGV: group, consumer, claim_idle.
 local channel, retry, quarantine, group = KEYS[1], KEYS[2], KEYS[3], ARGV[1]
 
 local function has_idle(key)
@@ -30,4 +30,5 @@ local oldest = shared and redis.call('XPENDING', channel, group)[2]
 local delivered = last_delivered(channel)
 local newest, bytes = newest_after(channel, delivered), 0
 for _, value in ipairs(newest and newest[2] or {}) do bytes = bytes + #value end
-return { claimable and 1 or 0, quarantined and 1 or 0, delivered, shared and 1 or 0, oldest, bytes }
+local paused = redis.call('EXISTS', KEYS[4])
+return { claimable and 1 or 0, quarantined and 1 or 0, paused, delivered, shared and 1 or 0, oldest, bytes }
