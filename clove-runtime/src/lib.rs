@@ -28,6 +28,7 @@ mod buses;
 mod channel;
 #[cfg(feature = "cli")]
 mod cli;
+mod clock;
 mod codec;
 #[cfg(feature = "conformance")]
 pub mod conformance;

@@ -1,12 +1,12 @@
 //! A delivered message and its headers.
 
-use std::num::NonZeroU64;
 use std::sync::{Arc, LazyLock};
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use smol_str::SmolStr;
 
+use crate::clock::WallTime;
 use crate::subscription::Subscription;
 
 /// Header names and values, in the order that they were set.
@@ -20,6 +20,9 @@ const DELIVERIES_HEADER: &str = "x-clove-deliveries";
 
 /// On a retry: when the handler first failed on the message, in milliseconds since 1970.
 const FIRST_FAILURE_HEADER: &str = "x-clove-first-failure";
+
+/// On a copy of an ordered message that waits for a retry: when that is due, in the same unit.
+const DUE_HEADER: &str = "x-clove-retry-at";
 
 const RESERVED_PREFIX: &str = "x-clove-";
 
@@ -44,7 +47,9 @@ pub struct Message {
     timestamp: Option<SystemTime>,
     failures: u32,
     /// What [`FIRST_FAILURE_HEADER`] said.
-    first_failure: Option<NonZeroU64>,
+    first_failure: Option<WallTime>,
+    /// What [`DUE_HEADER`] said.
+    due: Option<WallTime>,
     /// The broker's count, from 1.
     delivery_count: u32,
     /// What [`DELIVERIES_HEADER`] said.
@@ -114,6 +119,7 @@ impl Message {
             timestamp: None,
             failures: 0,
             first_failure: None,
+            due: None,
             delivery_count: 1,
             earlier_deliveries: None,
             is_quarantined: false,
@@ -153,7 +159,9 @@ impl Message {
         let attempt = headers.get(ATTEMPT_HEADER).and_then(|it| it.parse::<u32>().ok());
         self.failures = attempt.map_or(0, |attempt| attempt.saturating_sub(1));
         self.earlier_deliveries = headers.get(DELIVERIES_HEADER).and_then(|it| it.parse().ok());
-        self.first_failure = headers.get(FIRST_FAILURE_HEADER).and_then(|it| it.parse().ok());
+        let time = |name| WallTime::from_header(headers.get(name)?);
+        self.first_failure = time(FIRST_FAILURE_HEADER);
+        self.due = time(DUE_HEADER);
         headers.retain(|name, _| !is_reserved(name));
         self.headers = (!headers.is_empty()).then(|| Arc::new(headers));
         self
@@ -171,10 +179,10 @@ impl Message {
         self
     }
 
-    /// Sets how many runs of the handler have failed, as for a redrive.
-    pub fn with_failures(mut self, failures: u32) -> Self {
-        self.failures = failures;
-        self
+    /// The message with no failures, as a redrive delivers it.
+    pub fn redriven(mut self) -> Self {
+        self.first_failure = None;
+        self.with_failures(0)
     }
 
     /// About how many bytes the message holds.
@@ -203,18 +211,35 @@ impl Message {
         self.key.clone().unwrap_or_default()
     }
 
-    /// When the handler first failed, in milliseconds since 1970. A redrive starts afresh.
-    pub(crate) fn first_failure(&self) -> Option<NonZeroU64> {
-        self.first_failure.filter(|_| self.failures > 0)
+    pub(crate) fn with_failures(mut self, failures: u32) -> Self {
+        self.failures = failures;
+        self
     }
 
-    pub(crate) fn stamp_first_failure(headers: &mut Headers, time: NonZeroU64) {
-        headers.insert(FIRST_FAILURE_HEADER.to_owned(), time.to_string());
+    pub(crate) fn first_failure(&self) -> Option<WallTime> {
+        self.first_failure
     }
 
-    /// The message as its copy with `headers` would arrive.
-    pub(crate) fn retried_in_place(self, headers: Headers) -> Self {
-        self.with_headers(headers).with_delivery_count(1)
+    pub(crate) fn stamp_first_failure(headers: &mut Headers, time: WallTime) {
+        headers.insert(FIRST_FAILURE_HEADER.to_owned(), time.to_header());
+    }
+
+    /// The message as its copy with `headers` would arrive after `delay`.
+    pub(crate) fn retried_in_place(self, delay: Duration, headers: Headers) -> Self {
+        Self {
+            due: Some(WallTime::after(delay)),
+            ..self.with_headers(headers).with_delivery_count(1)
+        }
+    }
+
+    /// Whether it has been [retried in place](Self::retried_in_place), here or by another replica.
+    pub(crate) fn is_retried_in_place(&self) -> bool {
+        self.due.is_some()
+    }
+
+    /// How long it is until that retry is due.
+    pub(crate) fn remaining_wait(&self) -> Option<Duration> {
+        Some(self.due?.since(WallTime::now())).filter(|wait| !wait.is_zero())
     }
 
     /// Deliveries since the last verdict, this one included, across the copies made meanwhile.
@@ -226,6 +251,10 @@ impl Message {
     /// were `earlier_deliveries`.
     pub(crate) fn mark_quarantined(&mut self, earlier_deliveries: u32) {
         self.is_quarantined = true;
+        // It cannot have run yet, so whatever has crashed meanwhile was another message.
+        if self.remaining_wait().is_some() {
+            self.delivery_count = 1;
+        }
         self.earlier_deliveries.get_or_insert(earlier_deliveries.try_into().unwrap_or(u16::MAX));
     }
 
@@ -234,6 +263,7 @@ impl Message {
     }
 
     /// The producer's headers, and the reserved ones that [`with_headers`](Self::with_headers) reads.
+    /// `deliveries` is for a message that is moved without a verdict.
     pub(crate) fn headers_for_copy(&self, failures: u32, deliveries: Option<u32>) -> Headers {
         let mut headers = self.headers().clone();
         if failures > 0 {
@@ -244,6 +274,7 @@ impl Message {
         }
         if let Some(deliveries) = deliveries {
             headers.insert(DELIVERIES_HEADER.to_owned(), deliveries.to_string());
+            headers.extend(self.due.map(|due| (DUE_HEADER.to_owned(), due.to_header())));
         }
         headers
     }

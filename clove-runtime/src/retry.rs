@@ -1,16 +1,18 @@
 //! How often a failed message is tried again, and how long it waits.
 
 use std::fmt;
-use std::num::NonZeroU64;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use humantime::format_duration;
 
+use crate::clock::WallTime;
 use crate::error::Request;
 use crate::{Error, Message, Outcome, text};
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
 const LONGEST_RETRY_DELAY: Duration = DAY.saturating_mul(30);
+/// A handler that always defers must not spin.
+const SHORTEST_DEFERRAL: Duration = Duration::from_millis(1);
 /// For a deferred message and for a delayed publish.
 pub(crate) const LONGEST_DELAY: Duration = DAY.saturating_mul(366);
 
@@ -50,41 +52,42 @@ impl RetryPolicy {
             reason: text::bounded(reason),
             failures: message.failures(),
         };
-        let again = |delay| Outcome::retry(message, delay, message.failures());
-        let requested_delay = match error.request() {
-            Some(Request::Reject(reason)) => return reject(reason),
+        match error.request() {
+            Some(Request::Reject(reason)) => reject(reason),
             Some(Request::Defer(delay)) if *delay > LONGEST_DELAY => {
-                return reject(&format!(
-                    "Deferred for {}s, over the limit of a year",
-                    delay.as_secs()
-                ));
+                reject(&format!("Deferred for {}s, over the limit of a year", delay.as_secs()))
             }
-            Some(Request::Defer(delay)) => return again(*delay),
-            Some(Request::RetryAfter(delay)) => Some(*delay),
-            None => None,
-        };
-        if is_excused {
-            return again(requested_delay.unwrap_or_default().min(LONGEST_RETRY_DELAY));
+            Some(Request::Defer(delay)) => {
+                Outcome::retry(message, SHORTEST_DEFERRAL.max(*delay), message.failures())
+            }
+            Some(Request::RetryAfter(delay)) => self.fail(message, error, Some(*delay), is_excused),
+            None => self.fail(message, error, None, is_excused),
         }
-        self.spend_attempt(message, error, requested_delay)
     }
 
-    fn spend_attempt(&self, message: &Message, error: &Error, delay: Option<Duration>) -> Outcome {
-        let failures = message.attempt();
+    fn fail(
+        &self,
+        message: &Message,
+        error: &Error,
+        delay: Option<Duration>,
+        is_excused: bool,
+    ) -> Outcome {
+        let failures = if is_excused { message.failures() } else { message.attempt() };
         let reject = |reason: String| Outcome::Reject { reason: text::bounded(&reason), failures };
-        let now = now_in_milliseconds();
+        let now = WallTime::now();
         let first_failure = message.first_failure().unwrap_or(now);
-        let elapsed = Duration::from_millis(now.get().saturating_sub(first_failure.get()));
-        let time_left = self.within.map_or(Duration::MAX, |within| within.saturating_sub(elapsed));
-        if !self.retries() {
+        let time_left =
+            self.within.unwrap_or(Duration::MAX).saturating_sub(now.since(first_failure));
+        let has_no_attempt = !is_excused && self.attempts.is_some_and(|limit| failures >= limit);
+        if has_no_attempt && !self.retries() {
             return reject(error.to_string());
         }
-        if self.attempts.is_some_and(|attempts| failures >= attempts) || time_left.is_zero() {
+        if has_no_attempt || time_left.is_zero() {
             return reject(format!("Retries exhausted after {failures} attempt(s): {error}"));
         }
-        // The last wait is cut short, so that the last attempt falls on the deadline.
-        let backoff = self.backoff.map_or(Duration::ZERO, |backoff| backoff.delay(failures));
-        let delay = delay.unwrap_or(backoff.min(time_left));
+        // An open breaker does the waiting. The last backoff is cut short to end on the deadline.
+        let backoff = self.backoff.filter(|_| !is_excused).map(|backoff| backoff.delay(failures));
+        let delay = delay.unwrap_or(backoff.unwrap_or_default().min(time_left));
         if delay > LONGEST_RETRY_DELAY {
             let seconds = delay.as_secs();
             return reject(format!(
@@ -113,14 +116,6 @@ impl fmt::Display for RetryPolicy {
             }
         }
     }
-}
-
-/// The wall clock, since another process may go on with the retries. It also moves on with tokio's
-/// paused clock, so that a test need not wait.
-fn now_in_milliseconds() -> NonZeroU64 {
-    let skipped = tokio::time::Instant::now().into_std().duration_since(std::time::Instant::now());
-    let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + skipped;
-    NonZeroU64::MIN.saturating_add(since_1970.as_millis() as u64)
 }
 
 /// A delay that grows with each failure.

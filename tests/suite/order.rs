@@ -93,13 +93,11 @@ async fn a_long_retry_holds_only_its_key_through_many_deploys(broker: Broker) {
     for deploy in 0..6 {
         publish_keyed(&app, "accounts", 2, [Job::new(2 * deploy + 1)]).await;
         let journal = app.ctx().journal.clone();
-        eventually("both keys", async || {
-            journal.started().contains(&0) && !journal.succeeded().is_empty()
-        })
-        .await;
+        eventually("the other key", async || !journal.succeeded().is_empty()).await;
         let next = start(connect().await, &["jobs/ordered"]).await;
         app.shutdown().await;
         assert_eq!(journal.succeeded(), [2 * deploy + 1]);
+        assert_eq!(journal.started().contains(&0), deploy == 0, "its wait goes on");
         app = next;
     }
     assert_eq!(app.dead_letters().count().await.unwrap(), 0);
@@ -161,12 +159,37 @@ async fn a_standby_replica_takes_over_at_a_clean_stop() {
     assert!(second.health()[0].state == State::Standby && second.is_ready());
 
     tokio::time::timeout(ms(200), first.shutdown()).await.unwrap();
+    publish_keyed(&second, "accounts", 2, [Job::new(11)]).await;
     sleep(ms(1000)).await;
-    assert_eq!(second.ctx().journal.succeeded(), [0, 2, 4, 6, 8]);
+    assert_eq!(second.ctx().journal.succeeded(), [11]);
+    second.drain().await;
+    assert_eq!(second.ctx().journal.succeeded(), [11, 0, 2, 4, 6, 8]);
+    assert_eq!(second.ctx().journal.runs()[1].message.attempt(), 2);
 }
 
 #[tokio::test]
 async fn a_bus_that_cannot_keep_order_fails_the_boot() {
     let error = build(MemoryBus::new().without_ordering(), &["jobs/ordered"]).start().await;
     assert_contains!(error.unwrap_err(), "`ordered`", "src/consumers/jobs.rs", "src/bus/events.rs");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_head_that_always_fails_ends_at_its_deadline_under_an_open_breaker() {
+    let app = start(MemoryBus::new(), &["jobs/ledger"]).await;
+    publish(&app, "ledger", [Job::new(0).failing(u32::MAX), Job::new(1)]).await;
+    app.drain().await;
+    assert_eq!((app.dead("events").unwrap().len(), app.ctx().journal.succeeded()), (1, vec![1]));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_is_filling_does_not_start_after_a_pause() {
+    let app = start(MemoryBus::new(), &["batches/keyed"]).await;
+    publish_keyed(&app, "keyed", 3, (0..3).map(Job::new)).await;
+    sleep(ms(100)).await;
+    app.pause("batches").await.unwrap();
+    sleep(ms(5000)).await;
+    assert!(app.ctx().journal.started().is_empty());
+    app.resume("batches").await.unwrap();
+    app.drain().await;
+    assert_eq!(app.ctx().journal.succeeded(), [0, 1, 2]);
 }

@@ -7,7 +7,7 @@ use std::path::Path;
 use clove_tests::support::{Fixture, repository};
 
 /// Each may use only those before it.
-const LAYERS: &str = "feature_macros text error broker_error channel subscription log_limit message \
+const LAYERS: &str = "feature_macros clock text error broker_error channel subscription log_limit message \
     outgoing outcome dead_letter retry health codec context telemetry delivery engine adapter \
     publish buses conformance app asyncapi axum cli";
 

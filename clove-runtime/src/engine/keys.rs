@@ -9,6 +9,7 @@ use smol_str::SmolStr;
 use tokio::time::Instant;
 
 use super::delivery::Delivery;
+use crate::retry::LONGEST_DELAY;
 
 /// Reading pauses while this many messages, or this many bytes, are held back.
 const MAX_MESSAGES: usize = 10_000;
@@ -97,6 +98,13 @@ impl<R> Keys<R> {
         self.bytes += head.message.size();
         self.last_retry += 1;
         self.retries.insert((due, self.last_retry), head);
+    }
+
+    /// Keeps a head whose retry another replica has scheduled. Returns one that may start.
+    pub(super) fn hold_until_due(&mut self, head: Delivery<R>) -> Option<Delivery<R>> {
+        let Some(wait) = head.message.remaining_wait() else { return Some(head) };
+        self.retry_at(Instant::now() + wait.min(LONGEST_DELAY), head);
+        None
     }
 
     pub(super) fn next_due(&self) -> Option<Instant> {

@@ -3,6 +3,8 @@
 //! A message waits, runs in a slot, and is then unsettled until the broker accepts its verdict. The
 //! ledger does no I/O and sets no timer.
 
+use std::ops::Range;
+
 use smol_str::SmolStr;
 use tokio::time::Instant;
 
@@ -112,6 +114,9 @@ impl<R: Clone> Ledger<R> {
 
     /// `until` is when the turn lapses. What the last replica left in the quarantine comes first.
     pub(super) fn begin_turn(&mut self, until: Option<Instant>) {
+        if self.throttle.turn == Turn::Active(None) {
+            return;
+        }
         self.throttle.turn = Turn::Active(until);
         self.waiting.forget_quarantined(Instant::now());
         self.apply(Event::BeginTurn);
@@ -175,6 +180,24 @@ impl<R: Clone> Ledger<R> {
         Some(delivery)
     }
 
+    /// Undoes the [`start`](Self::start) of a batch that has yet to reach its handler, if the turn has
+    /// ended or a pause has begun while it filled. `slots` are its messages'.
+    pub(super) fn recall_if_suspended(
+        &mut self,
+        slots: Range<usize>,
+        batch: &mut Vec<Delivery<R>>,
+    ) {
+        let now = Instant::now();
+        if self.throttle.turn.has_lapsed(now) {
+            self.end_turn();
+        }
+        if self.throttle.is_suspended() {
+            self.running -= self.slots[slots].iter_mut().filter_map(Option::take).count();
+            self.waiting.put_back(std::mem::take(batch), now);
+            self.throttle.cancel_probe();
+        }
+    }
+
     pub(super) fn finish(
         &mut self,
         slot: usize,
@@ -191,7 +214,7 @@ impl<R: Clone> Ledger<R> {
             (_, Outcome::Ack) => self.unsettled.add_ack(receipt, key),
             // A copy would go behind the key's later messages, so the message stays here.
             (Some(keys), Outcome::Retry { delay, headers, .. }) => {
-                delivery.message = delivery.message.retried_in_place(headers);
+                delivery.message = delivery.message.retried_in_place(delay, headers);
                 keys.retry_at(now + delay, delivery);
                 self.waiting.make_due_retries_ready(now);
             }

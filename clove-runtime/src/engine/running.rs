@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use tokio::runtime::Handle;
@@ -17,7 +18,7 @@ use super::poison::quarantine;
 use super::shared::Shared;
 use super::source::Source;
 use super::terms::Terms;
-use super::throttle::{breaker, rate, turn};
+use super::throttle::{Hold, breaker, rate, turn};
 use super::{settle, upkeep, worker};
 use crate::delivery::Consumer;
 use crate::error::catching;
@@ -58,6 +59,14 @@ pub(super) fn start<S: Source>(
     let runtime = terms.runtime.clone().unwrap_or_else(Handle::current);
     let source = Arc::new(source);
     let shared = Arc::new(Shared::new(Arc::clone(&consumer), terms));
+
+    // A shutdown can come before any task has run, and must not take this replica for a standby.
+    if shared.terms.in_process
+        && consumer.labels.subscription.exclusive
+        && let Some(Ok(true)) = source.lock().now_or_never()
+    {
+        shared.ledger.update(|ledger| ledger.begin_turn(None));
+    }
 
     let workers = (0..consumer.labels.subscription.max_in_flight)
         .map(|index| supervised(&consumer, worker::work(Arc::clone(&shared), index)));
@@ -237,7 +246,8 @@ impl<S: Source> Running for Engine<S> {
                     "the broker did not answer in time: {count} verdict(s) are unconfirmed"
                 ));
             }
-            let count = dropped + self.source.backlog(None);
+            let is_standby = ledger.read(|ledger| ledger.throttle().hold() == Some(Hold::Standby));
+            let count = dropped + if is_standby { 0 } else { self.source.backlog(None) };
             if count > 0 {
                 consumer.meters.dropped(count);
                 tracing::warn!(

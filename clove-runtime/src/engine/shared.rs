@@ -22,6 +22,7 @@ pub(super) struct Shared<R> {
     pub(super) ledger: Monitor<R>,
     /// The source thinks that the quarantine has messages.
     pub(super) quarantine_hint: Notify,
+    pub(super) pause_reported: Notify,
     /// Held by the worker that is filling a batch.
     pub(super) collecting: tokio::sync::Mutex<()>,
 }
@@ -44,6 +45,7 @@ impl<R: Clone> Shared<R> {
             consumer,
             terms,
             quarantine_hint: Notify::new(),
+            pause_reported: Notify::new(),
             collecting: tokio::sync::Mutex::new(()),
         }
     }
@@ -68,6 +70,7 @@ impl<R: Clone> Shared<R> {
 
     pub(super) fn set_paused(&self, is_paused: bool) {
         self.ledger.update(|ledger| ledger.throttle_mut().is_paused = is_paused);
+        self.pause_reported.notify_one();
     }
 
     /// Brings health up to date with the throttle.

@@ -44,6 +44,7 @@ pub(super) async fn release_long_waits<R: Clone>(shared: &Shared<R>) {
         sleep(WAIT_CHECK_INTERVAL).await;
         shared.ledger.update(|ledger| {
             if let Some((oldest, since)) = ledger.waiting().oldest_ready()
+                && ledger.throttle().starts_allowed() > 0
                 && since.elapsed() >= shared.policy.patience(&oldest.message)
             {
                 ledger.apply(Event::WaitedTooLong);

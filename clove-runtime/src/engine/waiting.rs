@@ -37,7 +37,7 @@ impl<R> Waiting<R> {
     /// Takes a message that has arrived.
     pub(super) fn push(&mut self, delivery: Delivery<R>, now: Instant) {
         let head = match &mut self.keys {
-            Some(keys) => keys.admit(delivery),
+            Some(keys) => keys.admit(delivery).and_then(|head| keys.hold_until_due(head)),
             None => Some(delivery),
         };
         if let Some(head) = head {
@@ -47,10 +47,11 @@ impl<R> Waiting<R> {
 
     /// Takes a message from the quarantine, to run in the next group.
     pub(super) fn push_to_group(&mut self, delivery: Delivery<R>) {
-        match &mut self.keys {
-            Some(keys) => self.group.extend(keys.readmit(delivery)),
-            None => self.group.push_back(delivery),
-        }
+        let head = match &mut self.keys {
+            Some(keys) => keys.readmit(delivery).and_then(|head| keys.hold_until_due(head)),
+            None => Some(delivery),
+        };
+        self.group.extend(head);
     }
 
     /// Takes messages that are to go to the quarantine, whatever their count.
@@ -64,6 +65,14 @@ impl<R> Waiting<R> {
         } else {
             self.ready_bytes += delivery.message.size();
             self.ready.push_back((delivery, now));
+        }
+    }
+
+    /// Takes back messages that were taken to start, and did not.
+    pub(super) fn put_back(&mut self, deliveries: Vec<Delivery<R>>, now: Instant) {
+        for delivery in deliveries.into_iter().rev() {
+            self.ready_bytes += delivery.message.size();
+            self.ready.push_front((delivery, now));
         }
     }
 

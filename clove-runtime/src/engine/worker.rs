@@ -69,6 +69,9 @@ async fn run_batches<R: Clone>(shared: &Shared<R>, worker: usize, policy: BatchP
     };
     loop {
         let deliveries = collect(shared, slots.clone(), policy.wait).await;
+        if deliveries.is_empty() {
+            continue;
+        }
         let messages: Vec<_> = deliveries.iter().map(|delivery| delivery.message.clone()).collect();
         let began = Instant::now();
         let is_excused = |result: CallResult| shared.observe(result, &messages, began);
@@ -110,6 +113,7 @@ async fn collect<R: Clone>(
     };
     fill_to(1).await;
     let _ = timeout(wait, fill_to(slots.len())).await;
+    shared.ledger.update(|ledger| ledger.recall_if_suspended(slots, &mut batch));
     batch
 }
 

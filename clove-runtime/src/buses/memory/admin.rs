@@ -72,7 +72,7 @@ impl Cursor for Snapshot<'_> {
                     BrokerError::refused("a memory bus can only redrive to a running consumer")
                 })?;
                 if broker.records.remove_dead(dead.serial) {
-                    broker.queues[index].push(dead.message.clone().with_failures(0));
+                    broker.queues[index].push(dead.message.clone().redriven());
                 }
             }
             Ok(())

@@ -117,8 +117,10 @@ impl Source for MemorySource {
     }
 
     async fn lock(&self) -> Result<bool> {
-        let guard = Arc::clone(&self.signals.lock).lock_owned().await;
-        *self.lock.lock() = Some(guard);
+        if self.lock.lock().is_none() {
+            let guard = Arc::clone(&self.signals.lock).lock_owned().await;
+            *self.lock.lock() = Some(guard);
+        }
         Ok(true)
     }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::join_all;
 
-use super::Policy;
+use super::policy::{Policy, Queue};
 use crate::Result;
 use crate::engine::delivery::Delivery;
 use crate::engine::source::Source;
@@ -16,19 +16,19 @@ pub(in crate::engine) async fn release_by_copy<S: Source>(
     policy: &Policy,
     deliveries: &[Delivery<S::Receipt>],
 ) -> Vec<Delivery<S::Receipt>> {
-    let copy = async |delivery: &Delivery<_>| {
+    let copy = async |delivery: &Delivery<_>, queue| {
         let headers = Policy::headers_for_release(&delivery.message);
-        if delivery.message.is_quarantined() {
-            source.quarantine(delivery, &headers).await
-        } else {
-            source.retry(delivery, Duration::ZERO, &headers).await
+        match queue {
+            Queue::Retries => source.retry(delivery, Duration::ZERO, &headers).await,
+            Queue::Quarantine => source.quarantine(delivery, &headers).await,
         }
     };
     let left = deliveries.iter().map(async |delivery| {
-        // A broker that is full still takes a release, which beats keeping the message here.
-        let is_copied =
-            policy.releases_by_copy(&delivery.message) && catching(copy(delivery)).await.is_ok();
-        (!is_copied).then(|| delivery.clone())
+        match policy.copy_for_release(&delivery.message) {
+            Some(queue) if catching(copy(delivery, queue)).await.is_ok() => None,
+            // A broker that is full still takes a release, which beats keeping the message here.
+            _ => Some(delivery.clone()),
+        }
     });
     join_all(left).await.into_iter().flatten().collect()
 }

@@ -30,6 +30,12 @@ pub(in crate::engine) enum Order {
     ByKey,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Queue {
+    Retries,
+    Quarantine,
+}
+
 impl Policy {
     pub(in crate::engine) fn new(terms: &Terms, order: Order, slots: usize) -> Self {
         Self { max_deliveries: terms.max_deliveries, release: terms.release, order, slots }
@@ -74,12 +80,20 @@ impl Policy {
         if self.order == Order::Arrival && self.slots == 1 { 1 } else { usize::MAX }
     }
 
-    /// Where the broker would count a release, a copy that carries the true count takes its place.
-    /// But a copy goes to the back of the queue.
-    pub(super) fn releases_by_copy(&self, message: &Message) -> bool {
-        self.release == Release::Counted
-            && self.has_quarantine()
-            && (!self.keeps_order() || message.is_quarantined())
+    /// Where a release puts a copy of `message`, if it does not leave the message in its place.
+    pub(super) fn copy_for_release(&self, message: &Message) -> Option<Queue> {
+        let is_counted = self.release == Release::Counted;
+        if !self.has_quarantine() {
+            None
+        } else if self.is_ordered() && message.is_retried_in_place() {
+            // The copy keeps its attempts and its due time, and the next replica reads it first.
+            Some(Queue::Quarantine)
+        } else if is_counted && message.is_quarantined() {
+            Some(Queue::Quarantine)
+        } else {
+            // The copy carries the true count, but goes to the back.
+            (is_counted && !self.keeps_order()).then_some(Queue::Retries)
+        }
     }
 
     pub(super) fn is_last_delivery(&self, message: &Message) -> bool {
@@ -193,7 +207,7 @@ mod tests {
             for _ in 0..releases {
                 message = delivered(1, Policy::headers_for_release(&message));
             }
-            prop_assert!(policy.releases_by_copy(&message) && !policy.is_suspect(&message));
+            prop_assert!(policy.copy_for_release(&message).is_some() && !policy.is_suspect(&message));
         }
     }
 }

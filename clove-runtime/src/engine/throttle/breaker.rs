@@ -78,8 +78,7 @@ impl Breaker {
                 self.failed_messages.clear();
             }
             CallResult::Failure(error) => self.count_failure(error.to_string(), messages),
-            CallResult::Neither if is_probe => self.state = State::ProbeNew,
-            CallResult::Neither => {}
+            CallResult::Neither => self.cancel_probe(),
         }
         // The failure that opens it counts as the outage's too.
         is_probe || self.state == State::Open
@@ -104,6 +103,12 @@ impl Breaker {
         if self.state != State::Closed {
             self.state = State::Probing;
             self.since = Some(now);
+        }
+    }
+
+    pub(super) fn cancel_probe(&mut self) {
+        if self.state == State::Probing {
+            self.state = State::ProbeNew;
         }
     }
 

@@ -72,6 +72,13 @@ impl Throttle {
         by_breaker.min(self.permits.as_ref().map_or(usize::MAX, Permits::available))
     }
 
+    /// The probe that was counted did not start after all.
+    pub(super) fn cancel_probe(&mut self) {
+        if let Some(breaker) = &mut self.breaker {
+            breaker.cancel_probe();
+        }
+    }
+
     pub(super) fn count_start(&mut self, now: Instant) {
         if let Some(breaker) = &mut self.breaker {
             breaker.count_start(now);

@@ -45,6 +45,10 @@ impl Permits {
         self.available -= 1;
     }
 
+    pub(super) fn forfeit(&mut self) {
+        self.available = 0;
+    }
+
     pub(super) fn is_next_far_off(&self) -> bool {
         self.available == 0 && self.interval > FAR_OFF
     }

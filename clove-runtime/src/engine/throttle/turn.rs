@@ -3,8 +3,9 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
+use crate::engine::gate::Demand;
 use crate::engine::ledger::Ledger;
 use crate::engine::monitor::Signal;
 use crate::engine::shared::Shared;
@@ -12,6 +13,8 @@ use crate::engine::source::Source;
 use crate::error::catching;
 
 const TRY_INTERVAL: Duration = Duration::from_millis(250);
+/// A source on a bus without pauses reports none.
+const PAUSE_REPORT_TIME: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(in crate::engine) enum Turn {
@@ -36,15 +39,38 @@ pub(in crate::engine) async fn take_turns<S: Source>(source: &S, shared: &Shared
         return;
     }
     let ledger = &shared.ledger;
+    // A turn begins with the quarantine, which must not run if the subscription is paused.
+    let _ = timeout(PAUSE_REPORT_TIME, shared.pause_reported.notified()).await;
     loop {
-        let until = acquire(source, shared).await;
-        ledger.update(|ledger| ledger.begin_turn(until));
+        let began = Instant::now();
+        let until = tokio::select! {
+            biased;
+            () = ledger.wait_until(Signal::Phase, |it| it.demand() == Demand::Stopping) => return,
+            until = acquire(source, shared) => until,
+        };
+        ledger.update(|ledger| {
+            ledger.begin_turn(until);
+            // Another replica has been active, and may have only just used its permit.
+            if let Some(permits) = &mut ledger.throttle_mut().permits
+                && began.elapsed() >= TRY_INTERVAL
+            {
+                permits.forfeit();
+            }
+        });
+        // The lock is kept while handlers finish, or the next replica would run beside them.
+        let wound_down = async {
+            ledger.wait_until(Signal::Phase, |it| it.throttle().turn == Turn::Standby).await;
+            ledger.wait_until(Signal::Any, Ledger::is_settled).await;
+        };
+        let kept = async {
+            keep(source, shared, until).await;
+            ledger.update(Ledger::end_turn);
+            std::future::pending().await
+        };
         tokio::select! {
-            () = keep(source, shared, until) => ledger.update(Ledger::end_turn),
-            () = ledger.wait_until(Signal::Phase, |it| it.throttle().turn == Turn::Standby) => {}
+            () = wound_down => unlock(source, shared).await,
+            never = kept => never,
         }
-        ledger.wait_until(Signal::Any, Ledger::is_settled).await;
-        unlock(source, shared).await;
         // Whatever ended this turn may go on, so another replica gets the first try.
         sleep(TRY_INTERVAL * 2).await;
     }
