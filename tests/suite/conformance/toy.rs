@@ -361,7 +361,7 @@ impl Cursor for Letters<'_> {
 
     fn redrive<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>> {
         for (_, message) in positions.iter().map(|&position| &self.page[position]) {
-            self.toy.queue(&self.subscription, |it| it.push(message.clone().with_failures(0)));
+            self.toy.queue(&self.subscription, |it| it.push(message.clone().redriven()));
         }
         self.purge(positions)
     }
