@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 use super::Suite;
 use super::replica::{Replica, Subscribed};
 use crate::adapter::{Admin, Subscription};
-use crate::{BoxBus, Bus, Message, Publisher, Result};
+use crate::{BoxBus, Bus, Message, Publisher, Result, State};
 
 pub(super) struct Bench<'a, 'b> {
     pub(super) suite: &'a Suite<'b>,
@@ -74,6 +74,10 @@ impl<'a, 'b> Bench<'a, 'b> {
 
     pub(super) fn admin(&self) -> Result<&dyn Admin> {
         Ok(self.publisher.bus().features.admin.as_deref().ok_or("the bus declares no `Admin`")?)
+    }
+
+    pub(super) async fn wait_for_state(&self, replica: &Replica, state: State) -> Result<()> {
+        self.eventually(|| async { expect("the state", replica.health().state, state) }).await
     }
 
     /// Repeats `attempt` until it succeeds. When patience runs out, gives its last error.

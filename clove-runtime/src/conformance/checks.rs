@@ -3,7 +3,7 @@
 use futures_util::future::BoxFuture;
 
 use super::bench::Bench;
-use super::{admin, delivery, durability, poison, release, retries};
+use super::{admin, delays, delivery, durability, lock, order, pause, poison, release, retries};
 use crate::adapter::{Features, Release, Terms};
 use crate::{Capabilities, Result, Retries};
 
@@ -29,7 +29,7 @@ pub(super) const CHECKS: &[Check] = checks![
     retries::a_retry_reaches_only_its_subscription: [Retries],
     retries::a_retry_carries_the_counter_and_the_message: [Retries],
     retries::a_retry_keeps_its_concrete_channel: [Retries, Patterns],
-    retries::a_delay_is_waited_out_and_holds_up_nothing: [Delays],
+    retries::a_delay_is_waited_out_and_holds_up_nothing: [DelayedRetries],
     durability::replicas_share_a_subscription: [Retries],
     durability::a_slow_handler_keeps_its_message: [Retries],
     durability::a_restart_loses_and_repeats_nothing: [Retries, Broker],
@@ -45,6 +45,16 @@ pub(super) const CHECKS: &[Check] = checks![
     poison::a_poison_message_is_dead_lettered: [Quarantine, Broker, Admin],
     admin::dead_letters_are_listed_redriven_and_purged: [Retries, Admin],
     admin::counts_tell_an_absent_subscription: [Admin],
+    lock::one_replica_holds_the_lock_at_a_time: [Lock],
+    lock::a_dead_replicas_lock_is_freed: [Lock, Broker],
+    order::order_holds_over_replicas_and_retries: [Ordering, Lock],
+    order::order_holds_through_a_clean_handover: [Ordering, Lock],
+    order::order_holds_through_a_crash: [Ordering, Lock, Broker],
+    order::turning_order_on_and_off_loses_nothing: [Ordering, Lock],
+    pause::a_pause_and_a_resume_reach_a_running_replica: [Pause, Admin],
+    pause::a_new_replica_starts_paused: [Pause, Admin],
+    delays::a_delayed_publish_is_never_early: [Delays],
+    delays::a_long_delay_holds_up_no_shorter_one: [Delays],
 ];
 
 pub(super) struct Check {
@@ -69,11 +79,15 @@ enum Need {
     Admin,
     /// Messages are kept outside the consumer's process.
     Broker,
+    DelayedRetries,
     Delays,
     Durable,
     Fifo,
     Interrupt,
+    Lock,
+    Ordering,
     Patterns,
+    Pause,
     Quarantine,
     Release,
     Retries,
@@ -93,13 +107,19 @@ impl Declared {
         let (is_met, reason) = match need {
             Need::Admin => (features.admin.is_some(), "the bus declares no `Features::admin`"),
             Need::Broker => (!terms.in_process, "the source declares `Terms::in_process`"),
-            Need::Delays => {
+            Need::DelayedRetries => {
                 (capabilities.retries == Retries::Delayed, "the bus does not delay retries")
             }
+            Need::Delays => (features.delays, "the bus does not declare `Features::delays(true)`"),
             Need::Durable => (features.durable, "the bus does not declare `Features::durable`"),
             Need::Fifo => (features.fifo, "the bus declares `Features::fifo(false)`"),
             Need::Interrupt => (*can_interrupt, "`Suite::interrupt` was not given"),
+            Need::Lock => (features.lock, "the bus does not declare `Features::lock(true)`"),
+            Need::Ordering => {
+                (features.ordering, "the bus does not declare `Features::ordering(true)`")
+            }
             Need::Patterns => (capabilities.patterns, "the bus has no patterns"),
+            Need::Pause => (features.pause, "the bus does not declare `Features::pause(true)`"),
             Need::Quarantine => {
                 (terms.max_deliveries.is_some(), "the source declares no `Terms::max_deliveries`")
             }

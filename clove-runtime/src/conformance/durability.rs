@@ -110,8 +110,7 @@ pub(super) async fn consuming_resumes_after_an_interruption(bench: &Bench<'_, '_
         };
         bench.eventually(nothing_is_lost).await?;
     }
-    let state = || async { expect("the state", replica.health().state, State::Consuming) };
-    bench.eventually(state).await?;
+    bench.wait_for_state(&replica, State::Consuming).await?;
     replica.received().await?;
     replica.stop().await;
     Ok(())

@@ -15,8 +15,12 @@
 mod admin;
 mod bench;
 mod checks;
+mod delays;
 mod delivery;
 mod durability;
+mod lock;
+mod order;
+mod pause;
 mod poison;
 mod release;
 mod replica;

@@ -22,7 +22,7 @@ async fn run_on_toy(flaw: Option<Flaw>) -> Result<Report, Failures> {
 #[tokio::test(start_paused = true)]
 async fn the_memory_bus_passes_what_it_declares_and_skips_the_rest() {
     for (retries, patterns, passed) in
-        [(Retries::Delayed, true, 16), (Retries::Immediate, false, 13), (Retries::None, true, 9)]
+        [(Retries::Delayed, true, 26), (Retries::Immediate, false, 21), (Retries::None, true, 11)]
     {
         let bus = MemoryBus::new().with_capabilities(Capabilities { retries, patterns });
         let report = Suite::new(|| ready(Ok(bus.clone()))).run().await.unwrap();
@@ -61,6 +61,16 @@ async fn each_flaw_fails_its_check() {
         (Flaw::NeverReportsTheQuarantine, "a_poison_message_is_dead_lettered"),
         (Flaw::DiscardsDeadLetters, "dead_letters_are_listed_redriven_and_purged"),
         (Flaw::NeverSaysAbsent, "counts_tell_an_absent_subscription"),
+        (Flaw::NeverRenewsTheLock, "one_replica_holds_the_lock_at_a_time"),
+        (Flaw::NeverLetsTheLockLapse, "a_dead_replicas_lock_is_freed"),
+        (Flaw::SharesTheLock, "order_holds_over_replicas_and_retries"),
+        (Flaw::ReleasesToTheBack, "order_holds_through_a_clean_handover"),
+        (Flaw::TakesOverLate, "order_holds_through_a_crash"),
+        (Flaw::EmptiesTheQueueForOrder, "turning_order_on_and_off_loses_nothing"),
+        (Flaw::ReportsThePauseOnce, "a_pause_and_a_resume_reach_a_running_replica"),
+        (Flaw::FetchesBeforeThePause, "a_new_replica_starts_paused"),
+        (Flaw::PublishesEarly, "a_delayed_publish_is_never_early"),
+        (Flaw::DelaysInOneLine, "a_long_delay_holds_up_no_shorter_one"),
     ];
     for (flaw, check) in expected {
         let Err(failures) = run_on_toy(Some(flaw)).await else { panic!("{flaw:?} passed") };
