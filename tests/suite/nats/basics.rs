@@ -189,3 +189,31 @@ async fn tls_credentials_a_prefix_history_and_the_applications_own_client() {
     app.shutdown().await;
     api(&own, "INFO", Value::Null).await;
 }
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_retry_that_its_consumer_skipped_is_queued_again() {
+    let (nats, plain) = server().await;
+    let config =
+        json!({"subjects": ["_CLOVE.retry.>"], "retention": "workqueue", "discard": "new"});
+    create_stream(&plain, "CLOVE-RETRY", config).await;
+    let name = format!("{BILLING}_retry");
+    let subject = format!("_CLOVE.retry.{name}");
+    // With another filter for a while, the consumer moves past the retry.
+    create_consumer(&plain, "CLOVE-RETRY", &name, "_CLOVE.retry.other", json!({})).await;
+    plain.request(subject.clone(), r#"{"n":1}"#.into()).await.unwrap();
+    plain.request("_CLOVE.retry.other", "".into()).await.unwrap();
+    let next = format!("$JS.API.CONSUMER.MSG.NEXT.CLOVE-RETRY.{name}");
+    let mut pulled = plain.subscribe("pulled").await.unwrap();
+    plain.publish_with_reply(next, "pulled", "".into()).await.unwrap();
+    plain.request(pulled.next().await.unwrap().reply.unwrap(), "+ACK".into()).await.unwrap();
+    create_consumer(&plain, "CLOVE-RETRY", &name, &subject, json!({})).await;
+
+    let app = start(bus(&nats).await, &["jobs/billing"]).await;
+    app.ctx().journal.wait_for_success(1).await;
+    eventually("the queue to empty", async || {
+        stream_info(&plain, "CLOVE-RETRY").await["state"]["messages"] == 0
+    })
+    .await;
+    assert_eq!(app.ctx().journal.started(), [1]);
+}

@@ -27,6 +27,7 @@ mod source;
 mod store;
 mod streams;
 mod subjects;
+mod sweep;
 mod timers;
 mod topology;
 mod trim;

@@ -13,12 +13,12 @@ use tokio::time::{Instant, sleep};
 use super::acks::{self, ACK};
 use super::api::Api;
 use super::delivery::{BODY_DELETED, Batch, Receipt};
-use super::error;
 use super::names::{LANES, Lane};
 use super::pull::{Pull, Received};
 use super::rescue::Rescue;
 use super::timers::Timers;
 use super::topology::Topology;
+use super::{error, sweep};
 use crate::adapter::{HealthGuard, Inbox};
 use crate::buses::shared::with_timeout;
 use crate::{BrokerError, BrokerErrorKind, Error, Result};
@@ -84,6 +84,7 @@ impl Reader {
                 Err(error) = self.timers.run(inbox) => error,
                 Err(error) = self.keep_probing(inbox, connections, hinted_at) => error,
                 () = self.watch_streams(inbox) => return,
+                () = sweep::run(&self.topology) => return,
                 _ = failure.wait() => return,
             };
             let _ = failure.set(error);
