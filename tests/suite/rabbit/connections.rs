@@ -3,15 +3,66 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 
-use clove_runtime::Tls;
+use async_nats::rustls::crypto::CryptoProvider;
+use clove_runtime::{BrokerError, BrokerErrorKind, Tls};
 use futures_util::future::join_all;
 use tokio::time::Instant;
 
 use super::*;
 
+fn kind(error: &clove_runtime::Error) -> BrokerErrorKind {
+    error.find::<BrokerError>().unwrap().kind()
+}
+
+#[tokio::test]
+async fn a_failed_connect_says_how_far_it_got() {
+    let closed = format!("amqp://127.0.0.1:{}", free_port());
+    let silent = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let silent = format!("amqp://{}", silent.local_addr().unwrap());
+    for (builder, url, expected) in [
+        (RabbitMq::builder(), "not a URL", BrokerErrorKind::Invalid),
+        (RabbitMq::builder().max_deliveries(0), &closed, BrokerErrorKind::Invalid),
+        (RabbitMq::builder().tls(Tls::default()), &closed, BrokerErrorKind::Invalid),
+        (RabbitMq::builder(), &closed, BrokerErrorKind::NotSent),
+        (RabbitMq::builder().command_timeout(ms(300)), &silent, BrokerErrorKind::Unknown),
+    ] {
+        let error = builder.connect(url).await.unwrap_err();
+        assert_eq!(kind(&error), expected, "{error}");
+    }
+}
+
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
-async fn tls_credentials_and_the_applications_own_connection() {
+async fn heartbeats_go_on_while_the_applications_runtime_is_blocked() {
+    let rabbit = Rabbit::with_config("").await;
+    let url = format!("{}/?heartbeat=2", rabbit.url());
+    let app =
+        start(Tuning::patient().rabbit().connect(url).await.unwrap(), &["jobs/parallel"]).await;
+    let has_two = async || rabbit.ctl(&["list_connections", "name"]).await.lines().count() == 2;
+    works(&app, "work", 0).await;
+    eventually("the third connection to close", has_two).await;
+    let before = rabbit.ctl(&["list_connections", "name"]).await;
+
+    std::thread::sleep(ms(10_000));
+    publish(&app, "work", [Job::new(50)]).await;
+    app.ctx().journal.wait_for_success(50).await;
+    let after = rabbit.ctl(&["list_connections", "name"]).await;
+    assert_eq!(after.lines().filter(|name| before.contains(name)).count(), 2, "{before}{after}");
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn tls_installs_no_provider_and_credentials_and_own_connections_work() {
+    // Another test in the same process could install a provider.
+    const ALONE: &str = "CLOVE_TEST_ALONE";
+    if std::env::var_os(ALONE).is_none() {
+        let test = std::thread::current().name().unwrap().to_owned();
+        assert!(test.starts_with("rabbit::"), "the thread {test:?} is not named after its test");
+        let mut command = std::process::Command::new(std::env::current_exe().unwrap());
+        command.args([&test, "--exact", "--include-ignored", "--quiet"]).env(ALONE, "yes");
+        assert!(Process::spawn(command).wait().await.success());
+        return;
+    }
     let (certificates, port) = (Certificates::new(), free_port());
     let [ca, certificate, key] = certificates.paths();
     let config = format!(
@@ -33,13 +84,12 @@ async fn tls_credentials_and_the_applications_own_connection() {
     works(&app, "work", 0).await;
     app.shutdown().await;
     RabbitMq::connect(&url).await.unwrap_err();
-    let refused = RabbitMq::builder()
-        .tls(tls)
-        .connect(url.replace("p%40ss", "hunter2"))
-        .await
-        .unwrap_err()
-        .to_string();
+    let refused =
+        RabbitMq::builder().tls(tls).connect(url.replace("p%40ss", "hunter2")).await.unwrap_err();
+    assert_eq!(kind(&refused), BrokerErrorKind::Refused);
+    let refused = format!("{refused} {refused:?}");
     assert!(refused.contains("REFUSED") && !refused.contains("hunter2"), "{refused}");
+    assert!(CryptoProvider::get_default().is_none());
 
     let url: &str = rabbit.url().replace("://", "://app:p%40ss@").leak();
     let own = RabbitMq::builder()
@@ -104,13 +154,14 @@ async fn large_messages_after_small_ones_do_not_fill_the_memory() {
     let _worker = workers.start(&rabbit.url()).await;
     let plain = plain_client(&rabbit).await;
     let mut fewest_left = 400;
-    eventually("the window to fill and be handed back", async || {
+    eventually("the window to fill and be released", async || {
         let left = length(&plain, "clove:parallel:work").await;
         // A busy queue answers zero.
         if left > 0 {
             fewest_left = fewest_left.min(left);
         }
-        workers.starts_of(3003) > 0 && left == 396
+        let released = length(&plain, "clove:parallel:work:retry.2").await;
+        workers.starts_of(3003) > 0 && left + released == 396
     })
     .await;
     assert!((250..396).contains(&fewest_left), "{fewest_left} were left with the broker");

@@ -5,6 +5,7 @@ mod cluster;
 mod connections;
 mod dead_letters;
 mod publishing;
+mod releases;
 mod retries;
 mod wire;
 

@@ -74,8 +74,8 @@ async fn what_nobody_consumed_goes_to_the_first_application_alone() {
     let stranger = clove_runtime::adapter::Subscription::new("orders.created", "stranger");
     let bus = patient(&rabbit).await;
     let _source = bus.subscribe(&stranger).await.unwrap();
-    assert_eq!(bus.counts(&stranger).await.unwrap().backlog, Some(0));
     let plain = plain_client(&rabbit).await;
+    assert_eq!(length(&plain, "clove:stranger:orders.created").await, 0);
     eventually("the rest to be kept", async || length(&plain, "clove.unrouted").await == 40).await;
     let queues = rabbit.ctl(&["list_queues", "name", "arguments"]).await;
     let kept = queues.lines().find(|line| line.starts_with("clove.unrouted")).unwrap();

@@ -108,7 +108,8 @@ async fn what_format_1_left_is_finished_with_or_without_declaring() {
 
     // These come due while their queues do not exist.
     let retry_queue = "clove:parallel:work:retry";
-    let address = format!("{:016x}", retry_queue.len()); // TEMPORARY: was the FNV-1a hash of the name
+    // Format 1 binds a retry queue by the FNV-1a hash of its name.
+    let address = "ef43c6c73b0235b2";
     for (key, body) in [("1.gone", r#"{"n":100}"#), (&format!("1.{address}"), r#"{"n":101}"#)] {
         send(&plain, "clove.delay.exit", key, body, Default::default()).await;
     }
@@ -127,6 +128,8 @@ async fn what_format_1_left_is_finished_with_or_without_declaring() {
     send(&plain, "", "clove:parallel:work:suspect", r#"{"n":103}"#, Default::default()).await;
     let app = start(patient(&rabbit).await, &["jobs/parallel"]).await;
     assert_eq!(sorted(wait_for_successes(&app, 2).await), [102, 103]);
+    let is_moved = async || length(&plain, "clove:parallel:work:dead.2").await == 1;
+    eventually("the dead letter to be moved", is_moved).await;
     assert_eq!(app.status().await.unwrap()[0].counts.dead, Some(1));
     assert_eq!(app.dead_letters().list().await.unwrap()[0].reason, "unknown tenant");
     assert_eq!(take(&plain, parked).await.data, br#"{"n":100}"#);

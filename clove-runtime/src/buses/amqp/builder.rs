@@ -1,16 +1,17 @@
 //! The options of [`RabbitMq`].
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use lapin::Connection;
 
+use super::RabbitMq;
+use super::broker::Broker;
 use super::dial::{self, Dialer, Host};
-use super::link::Link;
-use super::{RabbitMq, Shared};
-use crate::Result;
 use crate::adapter::Tls;
 use crate::buses::shared::check_durations;
+use crate::{BrokerError, Result};
 
 pub(super) const DEFAULT_EXCHANGE: &str = "clove";
 
@@ -30,11 +31,13 @@ pub struct RabbitMqBuilder {
 
 impl Default for RabbitMqBuilder {
     fn default() -> Self {
-        let (exchange, timeout) = (DEFAULT_EXCHANGE.to_owned(), Duration::from_secs(5));
-        Self {
-            options: Options { exchange, declare: true, max_deliveries: 10, timeout },
-            tls: None,
-        }
+        let options = Options {
+            exchange: DEFAULT_EXCHANGE.to_owned(),
+            declare: true,
+            max_deliveries: 10,
+            timeout: Duration::from_secs(5),
+        };
+        Self { options, tls: None }
     }
 }
 
@@ -52,7 +55,7 @@ impl RabbitMqBuilder {
         self
     }
 
-    /// How often a message is handed over without a verdict, as when it kills its process, before it
+    /// How often a message is delivered without a verdict, as when it kills its process, before it
     /// is dead-lettered. The default is 10. A last delivery runs alone, so with 1 every delivery does.
     pub fn max_deliveries(mut self, deliveries: u32) -> Self {
         self.options.max_deliveries = deliveries;
@@ -74,7 +77,8 @@ impl RabbitMqBuilder {
     /// Connects to `amqp[s]://[user:password@]host[:port][/vhost]`. For a cluster, list its hosts with
     /// commas between them, and the first that answers is used.
     pub async fn connect(mut self, url: impl AsRef<str>) -> Result<RabbitMq> {
-        let hosts = dial::hosts(url.as_ref(), self.tls.take(), self.options.timeout)?;
+        let hosts = dial::hosts(url.as_ref(), self.tls.take(), self.options.timeout)
+            .map_err(BrokerError::invalid)?;
         self.open(hosts).await
     }
 
@@ -87,7 +91,7 @@ impl RabbitMqBuilder {
     where
         F: Future<Output = lapin::Result<Connection>> + Send + 'static,
     {
-        Tls::refuse_for_own_client(self.tls.as_ref())?;
+        Tls::refuse_for_own_client(self.tls.as_ref()).map_err(BrokerError::invalid)?;
         let connect = Box::new(move || connect().boxed());
         self.open(vec![Host { name: "RabbitMQ".to_owned(), connect }]).await
     }
@@ -96,14 +100,15 @@ impl RabbitMqBuilder {
         let options = self.options;
         check_durations(&[("command_timeout", options.timeout)])?;
         if options.max_deliveries == 0 {
-            return Err("`max_deliveries` must be at least 1".into());
+            return Err(BrokerError::invalid("`max_deliveries` must be at least 1").into());
         }
         if !(1..=100).contains(&options.exchange.len())
             || options.exchange.contains(char::is_control)
         {
-            return Err("`exchange` must have 1 to 100 bytes, and no control characters".into());
+            let problem = "`exchange` must have 1 to 100 bytes, and no control characters";
+            return Err(BrokerError::invalid(problem).into());
         }
-        let link = Link::new(Dialer::new(hosts, options.timeout), options.timeout);
-        RabbitMq::new(Shared::new(options, link)).boxed().await
+        let dialer = Dialer::new(hosts, options.timeout);
+        RabbitMq::open(Arc::new(Broker::new(options, dialer)?)).boxed().await
     }
 }

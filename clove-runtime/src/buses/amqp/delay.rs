@@ -12,7 +12,7 @@ use lapin::{BasicProperties, ExchangeKind};
 
 use super::declare::Declarer;
 use super::link::Link;
-use super::sender::Envelope;
+use super::sender::Publish;
 use super::topology::{EXPELLED, dead_lettering_to};
 use crate::buses::shared::{envelope, stable_hash};
 use crate::{Headers, Result};
@@ -87,9 +87,9 @@ pub(super) fn quietest_queue() -> String {
 }
 
 /// Reaches [`DUE`] after `delay`.
-pub(super) fn to_relay(delay: Duration, body: Bytes, properties: BasicProperties) -> Envelope {
+pub(super) fn to_relay(delay: Duration, body: Bytes, properties: BasicProperties) -> Publish {
     let (exchange, key) = route(delay, DUE_ADDRESS);
-    Envelope::new(&exchange, &key, body, properties)
+    Publish::new(&exchange, &key, body, properties)
 }
 
 /// Reaches a retry queue of format 1, which is bound by a hash of its name, after `delay`.
@@ -98,9 +98,9 @@ pub(super) fn to_format_1_queue(
     delay: Duration,
     body: Bytes,
     properties: BasicProperties,
-) -> Envelope {
+) -> Publish {
     let (exchange, key) = route(delay, &format!("{:016x}", stable_hash(queue)));
-    Envelope::new(&exchange, &key, body, properties)
+    Publish::new(&exchange, &key, body, properties)
 }
 
 /// The exchange and the routing key that lead to `address` after `delay`, rounded up.

@@ -1,19 +1,19 @@
 //! Makes connections: to the first host that answers, and not too often when none does.
 
-use std::sync::Arc;
+use std::io;
 use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use lapin::tcp::{AMQPUriTcpExt, RustlsConnector};
 use lapin::uri::{AMQPScheme, AMQPUri};
-use lapin::{Connection, ConnectionProperties};
+use lapin::{Connection, ConnectionProperties, ErrorKind};
 use tokio::sync::Mutex;
-use tokio::time::Instant;
+use tokio::time::{Instant, timeout};
 
-use crate::Result;
+use super::error::{Refusal, from_client, kind_of, with_fix};
 use crate::adapter::{Backoff, Tls};
-use crate::buses::shared::with_timeout;
+use crate::{BrokerError, BrokerErrorKind, Error, Result};
 
 /// `lapin` logs several lines for each failed login, and a wrong password seldom mends itself.
 const PAUSE_AFTER_REFUSAL: Duration = Duration::from_secs(3);
@@ -38,12 +38,12 @@ struct History {
     preferred: usize,
     failures: u32,
     /// The last error, and until when it answers for a new attempt.
-    failure: Option<(String, Instant)>,
+    failure: Option<(BrokerError, Instant)>,
 }
 
 impl Dialer {
-    pub(super) fn new(hosts: Vec<Host>, timeout: Duration) -> Arc<Self> {
-        Arc::new(Self { hosts, timeout, history: Mutex::default() })
+    pub(super) fn new(hosts: Vec<Host>, timeout: Duration) -> Self {
+        Self { hosts, timeout, history: Mutex::default() }
     }
 
     pub(super) async fn dial(&self) -> Result<Connection> {
@@ -51,33 +51,59 @@ impl Dialer {
         if let Some((cause, until)) = &history.failure
             && Instant::now() < *until
         {
-            return Err(cause.as_str().into());
+            return Err(cause.clone().into());
         }
-        let mut causes = Vec::new();
+        let mut errors = Vec::new();
         let hosts = self.hosts.iter().enumerate().cycle();
         for (index, host) in hosts.skip(history.preferred).take(self.hosts.len()) {
-            match with_timeout(self.timeout, (host.connect)()).await {
+            match self.connect_to(host).await {
                 Ok(connection) => {
                     *history = History { preferred: index, ..History::default() };
                     return Ok(connection);
                 }
-                Err(cause) => causes.push(format!("cannot reach {}: {cause}", host.name)),
+                Err(error) => errors.push(error.context(format!("cannot reach {}", host.name))),
             }
         }
 
-        let mut cause = causes.join("; ");
-        if cause.contains("connection limit") {
-            cause += ". A bus needs three connections in each process: raise the limit";
-        }
         history.failures = history.failures.saturating_add(1);
-        let pause = if cause.contains("ACCESS_REFUSED") {
+        let is_refused_login = |error| Refusal::of(error) == Some(Refusal::AccessRefused);
+        let pause = if errors.iter().any(is_refused_login) {
             PAUSE_AFTER_REFUSAL
         } else {
             // A publisher that waits for the broker must get a few tries before its deadline.
             Backoff::RECONNECT.delay(history.failures).min(self.timeout / 4)
         };
-        history.failure = Some((cause.clone(), Instant::now() + pause));
-        Err(cause.into())
+        let error = combine(errors);
+        history.failure = Some((error.clone(), Instant::now() + pause));
+        Err(error.into())
+    }
+
+    async fn connect_to(&self, host: &Host) -> Result<Connection> {
+        let no_answer = || BrokerError::unknown(format!("no answer within {:?}", self.timeout));
+        let connected = timeout(self.timeout, (host.connect)()).await.map_err(|_| no_answer())?;
+        connected.map_err(|error| match error.kind() {
+            ErrorKind::IOError(cause) if cause.kind() == io::ErrorKind::TimedOut => {
+                no_answer().with_source(error).into()
+            }
+            ErrorKind::IOError(_) => BrokerError::not_sent(&error).with_source(error).into(),
+            _ => explain_limit(from_client(error)),
+        })
+    }
+}
+
+fn explain_limit(error: Error) -> Error {
+    if Refusal::of(&error) == Some(Refusal::LimitReached) {
+        return with_fix(error, "A bus needs three connections in each process: raise the limit");
+    }
+    error
+}
+
+/// One error for all hosts. Its kind and source are those of a host that answered, if one did.
+fn combine(errors: Vec<Error>) -> BrokerError {
+    let text = errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
+    match errors.into_iter().max_by_key(|error| kind_of(error) == BrokerErrorKind::Refused) {
+        Some(error) => BrokerError::new(kind_of(&error), text).with_source(error),
+        None => BrokerError::invalid("the URL has no host"),
     }
 }
 
@@ -134,9 +160,9 @@ async fn connect(uri: AMQPUri, tls: Option<RustlsConnector>) -> lapin::Result<Co
         // `lapin` runs this on a thread of its own, which would outlive a silent server.
         let limited = {
             let _entered = clock.enter();
-            tokio::time::timeout(limit, handshake)
+            timeout(limit, handshake)
         };
-        Ok(limited.await.map_err(std::io::Error::from)??)
+        Ok(limited.await.map_err(io::Error::from)??)
     };
     Connection::connector(uri, lapin::runtime::default_runtime()?, open_socket, properties).await
 }

@@ -3,16 +3,20 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lapin::options::ConfirmSelectOptions;
-use lapin::{Channel, Connection, ErrorKind};
+use lapin::options::{ConfirmSelectOptions, ExchangeDeclareOptions, QueueDeclareOptions};
+use lapin::types::FieldTable;
+use lapin::{Channel, Connection, ErrorKind, ExchangeKind};
+use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
 use super::dial::Dialer;
+use super::error::{Refusal, from_client, is_missing, with_fix};
 use crate::buses::shared::Reconnecting;
-use crate::{Error, Result};
+use crate::{BrokerError, Error, Result};
 
 const BLOCK_POLL: Duration = Duration::from_millis(20);
 const CHANNELS_NEEDED: &str = "Clove needs 5 for each subscription, and 10 more";
+const BLOCKED: &str = "RabbitMQ is blocking publishers: it is short of memory or disk";
 
 /// Clones share the connection.
 #[derive(Clone)]
@@ -20,22 +24,29 @@ pub(super) struct Link {
     dialer: Arc<Dialer>,
     pub(super) timeout: Duration,
     connection: Arc<Reconnecting<Connection>>,
+    /// Drives the socket and the heartbeats, so that no handler can stop them.
+    runtime: Handle,
 }
 
 impl Link {
-    pub(super) fn new(dialer: Arc<Dialer>, timeout: Duration) -> Self {
-        Self { dialer, timeout, connection: Arc::default() }
+    pub(super) fn new(dialer: Dialer, timeout: Duration, runtime: Handle) -> Self {
+        Self { dialer: Arc::new(dialer), timeout, connection: Arc::default(), runtime }
     }
 
     /// A link to the same broker, with a connection of its own.
     pub(super) fn another(&self) -> Self {
-        Self::new(Arc::clone(&self.dialer), self.timeout)
+        Self { connection: Arc::default(), ..self.clone() }
+    }
+
+    pub(super) fn runtime(&self) -> &Handle {
+        &self.runtime
     }
 
     /// The broker closes a channel on any error, so each job has its own. Dropping it closes it.
     pub(super) async fn channel(&self) -> Result<Channel> {
         // A task, so that a dead host is found and left even if every caller gives up sooner.
-        tokio::spawn(self.clone().open_channel()).await?
+        let opened = self.runtime.spawn(self.clone().open_channel()).await;
+        opened.map_err(|error| BrokerError::not_sent("the bus has closed").with_source(error))?
     }
 
     /// Any other request can be slow because of one queue. Opening a channel involves none, so this is
@@ -59,16 +70,54 @@ impl Link {
     pub(super) async fn confirming_channel(&self) -> Result<Channel> {
         self.check_unblocked()?;
         let channel = self.channel().await?;
-        self.ask(channel.confirm_select(ConfirmSelectOptions::default())).await?;
+        self.request(channel.confirm_select(ConfirmSelectOptions::default())).await?;
         Ok(channel)
     }
 
     /// Waits for the broker's answer, up to the deadline.
-    pub(super) async fn ask<T, E: Into<Error>>(
+    pub(super) async fn request<T>(
         &self,
-        request: impl Future<Output = Result<T, E>>,
+        request: impl Future<Output = lapin::Result<T>>,
     ) -> Result<T> {
-        timeout(self.timeout, request).await.map_err(|_| self.no_answer())?.map_err(Into::into)
+        timeout(self.timeout, request).await.map_err(|_| self.no_answer())?.map_err(from_client)
+    }
+
+    /// Gives several requests one deadline.
+    pub(super) async fn with_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        timeout(self.timeout, work).await.map_err(|_| self.no_answer())?
+    }
+
+    /// How many messages wait in the queue. If it is missing, the broker closes the channel.
+    pub(super) async fn length(&self, channel: &Channel, queue: &str) -> Result<u32> {
+        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        match self
+            .request(channel.queue_declare(queue.into(), passive, FieldTable::default()))
+            .await
+        {
+            Ok(found) => Ok(found.message_count()),
+            Err(error) => Err(error.context(format!("the queue {queue:?} cannot be used"))),
+        }
+    }
+
+    /// `None` if the queue does not exist.
+    pub(super) async fn length_if_present(&self, queue: &str) -> Result<Option<u32>> {
+        if_present(self.length(&self.channel().await?, queue).await)
+    }
+
+    pub(super) async fn has_queue(&self, queue: &str) -> Result<bool> {
+        Ok(self.length_if_present(queue).await?.is_some())
+    }
+
+    /// If it is missing, the broker closes the channel.
+    pub(super) async fn find_exchange(&self, channel: &Channel, name: &str) -> Result<()> {
+        let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
+        let kind = ExchangeKind::Topic;
+        self.request(channel.exchange_declare(name.into(), kind, passive, FieldTable::default()))
+            .await
+    }
+
+    pub(super) async fn has_exchange(&self, name: &str) -> Result<bool> {
+        Ok(if_present(self.find_exchange(&self.channel().await?, name).await)?.is_some())
     }
 
     /// Whether the broker has stopped reading from this connection, because of an alarm.
@@ -95,32 +144,42 @@ impl Link {
 
     pub(super) fn check_unblocked(&self) -> Result<()> {
         if self.is_blocked() {
-            return Err("RabbitMQ is blocking publishers: it is short of memory or disk".into());
+            return Err(BrokerError::refused(BLOCKED).into());
         }
         Ok(())
     }
 
     /// The error for a missed deadline.
     pub(super) fn no_answer(&self) -> Error {
-        let silent = || format!("RabbitMQ did not answer within {:?}", self.timeout).into();
-        self.check_unblocked().err().unwrap_or_else(silent)
+        if self.is_blocked() {
+            return BrokerError::unknown(BLOCKED).into();
+        }
+        BrokerError::unknown(format!("RabbitMQ did not answer within {:?}", self.timeout)).into()
     }
 
     pub(super) async fn close(&self) {
         let Some(connection) = self.connection.current() else { return };
-        self.unless_blocked(self.ask(connection.close(200, "shutting down".into()))).await;
+        self.unless_blocked(self.request(connection.close(200, "shutting down".into()))).await;
         self.connection.forget_if(|_| true);
+    }
+}
+
+pub(super) fn if_present<T>(found: Result<T>) -> Result<Option<T>> {
+    match found {
+        Err(error) if is_missing(&error) => Ok(None),
+        found => found.map(Some),
     }
 }
 
 fn explain_limit(connection: &Connection, error: lapin::Error) -> Error {
     if matches!(error.kind(), ErrorKind::ChannelsLimitReached) {
         let most = connection.configuration().channel_max();
-        format!("RabbitMQ's `channel_max` is {most} channels, and {CHANNELS_NEEDED}: raise it")
-            .into()
-    } else if error.to_string().contains("number of channels") {
-        format!("{error}. {CHANNELS_NEEDED}: raise the limit").into()
-    } else {
-        error.into()
+        let fix = format!("RabbitMQ's `channel_max` is {most}, and {CHANNELS_NEEDED}: raise it");
+        return with_fix(from_client(error), &fix);
     }
+    let error = from_client(error);
+    if Refusal::of(&error) == Some(Refusal::LimitReached) {
+        return with_fix(error, &format!("{CHANNELS_NEEDED}: raise the limit"));
+    }
+    error
 }

@@ -1,22 +1,25 @@
 //! The bus on RabbitMQ 3.10 or later: a topic exchange, and quorum queues for each subscription.
 
 mod admin;
+mod broker;
 mod builder;
-mod consume;
+mod channel;
+mod cursor;
 mod declare;
 mod delay;
 mod dial;
-mod flow;
+mod error;
 mod leftovers;
 mod letter;
 mod link;
 mod probe;
 mod publisher;
+mod reader;
 mod relay;
 mod sender;
-mod shared;
 mod source;
 mod sweep;
+mod tasks;
 mod topology;
 mod unrouted;
 mod wire;
@@ -25,29 +28,34 @@ mod writer;
 use std::fmt;
 use std::sync::Arc;
 
+use admin::RabbitAdmin;
+use broker::Broker;
 pub use builder::RabbitMqBuilder;
+/// The client, for [`RabbitMqBuilder::connect_with`].
+pub use lapin;
 use publisher::Publisher;
-use shared::Shared;
 use source::QueueSource;
+use tasks::Tasks;
 use tokio_util::sync::DropGuard;
 
-use crate::adapter::{BoxSource, Outgoing, Source, Subscription};
-use crate::adapter::{Counts, Decide};
+use crate::adapter::{BoxSource, Features, Outgoing, Source, Subscription, reveal};
 use crate::{BoxBus, Bus, Capabilities, PublishError, Result, Retries};
 
 /// A bus on RabbitMQ, with confirmed publishes, durable delayed retries and dead letters.
 ///
-/// In a pattern, `*` is one dot-separated word and `#` is any number of them.
+/// In a pattern, `*` is one dot-separated word and `#` is any number of them. Clones are the same bus.
 ///
 /// ```no_run
 /// # async fn example() -> clove_runtime::Result<()> {
 /// let bus = clove_runtime::amqp::RabbitMq::connect("amqp://app:secret@localhost/shop").await?;
 /// # Ok(()) }
 /// ```
+#[derive(Clone)]
 pub struct RabbitMq {
-    shared: Arc<Shared>,
-    publisher: Publisher,
-    _stop_tasks: DropGuard,
+    publisher: Arc<Publisher>,
+    tasks: Arc<Tasks>,
+    _stop_tasks: Arc<DropGuard>,
+    broker: Arc<Broker>,
 }
 
 impl RabbitMq {
@@ -61,16 +69,25 @@ impl RabbitMq {
         RabbitMqBuilder::default()
     }
 
-    async fn new(shared: Shared) -> Result<Self> {
-        let shared = Arc::new(shared);
-        let publisher = Publisher::open(Arc::clone(&shared)).await?;
-        Ok(Self { publisher, _stop_tasks: shared.stop.clone().drop_guard(), shared })
+    async fn open(broker: Arc<Broker>) -> Result<Self> {
+        Ok(Self {
+            publisher: Arc::new(Publisher::open(Arc::clone(&broker)).await?),
+            tasks: Arc::new(Tasks::new(&broker)),
+            _stop_tasks: Arc::new(broker.stop.clone().drop_guard()),
+            broker,
+        })
     }
 }
 
 impl Bus for RabbitMq {
     fn capabilities(&self) -> Capabilities {
+        reveal(self);
         Capabilities { retries: Retries::Delayed, patterns: true }
+    }
+
+    fn features(&self) -> Features {
+        let admin = RabbitAdmin(Arc::clone(&self.broker));
+        Features::default().system("rabbitmq").durable().admin(admin)
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
@@ -82,42 +99,24 @@ impl Bus for RabbitMq {
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
-        Ok(QueueSource::join(Arc::clone(&self.shared), subscription).await?.boxed())
+        let source = QueueSource::subscribe(&self.broker, &self.tasks, subscription);
+        Ok(self.broker.io().enter(Box::pin(source)).await?.boxed())
     }
 
     fn check(&self, subscription: &Subscription) -> Result<()> {
-        topology::check(&self.shared.options, subscription)
-    }
-
-    async fn visit_dead_letters(
-        &self,
-        subscriptions: &[Subscription],
-        decide: Decide<'_>,
-    ) -> Result<bool> {
-        admin::visit(&self.shared, subscriptions, decide).await.map(|()| true)
-    }
-
-    async fn counts(&self, subscription: &Subscription) -> Result<Counts> {
-        admin::count(&self.shared, subscription).await
-    }
-
-    async fn inspect(&self, subscription: &Subscription) -> Result<()> {
-        admin::inspect(&self.shared, subscription).await
-    }
-
-    fn system(&self) -> &'static str {
-        "rabbitmq"
+        topology::check(&self.broker.options, subscription)
     }
 
     async fn close(&self) {
-        self.shared.close().await;
+        self.tasks.stop().await;
+        tokio::join!(self.broker.publishing.close(), self.broker.consuming.close());
     }
 }
 
 impl fmt::Debug for RabbitMq {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("RabbitMq")
-            .field("exchange", &self.shared.options.exchange)
+            .field("exchange", &self.broker.options.exchange)
             .finish_non_exhaustive()
     }
 }

@@ -13,10 +13,12 @@ use lapin::{BasicProperties, Consumer};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::sender::{Answer, Envelope, Sender};
-use super::{Shared, delay};
-use crate::Result;
+use super::broker::Broker;
+use super::delay;
+use super::error::from_client;
+use super::sender::{Answer, Publish, Sender};
 use crate::adapter::Backoff;
+use crate::{BrokerError, Result};
 
 /// RabbitMQ's address for replies that need no queue.
 const REPLY_TO: &str = "amq.rabbitmq.reply-to";
@@ -25,8 +27,8 @@ const MISSES_TO_FAIL: u32 = 2;
 const LONGEST_DELAY: Duration = Duration::from_secs(60);
 const LATE_AFTER: Duration = Duration::from_secs(5);
 
-#[derive(Default)]
 pub(super) struct Probe {
+    broker: Arc<Broker>,
     /// Writes in a row that were not confirmed.
     misses: AtomicU32,
     /// A delay that a retry has been given, until a probe has come through it.
@@ -35,13 +37,23 @@ pub(super) struct Probe {
 }
 
 impl Probe {
+    pub(super) fn new(broker: &Arc<Broker>) -> Self {
+        Self {
+            broker: Arc::clone(broker),
+            misses: AtomicU32::new(0),
+            delay: Mutex::default(),
+            is_late: AtomicBool::new(false),
+        }
+    }
+
     pub(super) fn expect(&self, delay: Duration) {
         self.delay.lock().get_or_insert(delay.min(LONGEST_DELAY));
     }
 
     pub(super) fn check_majority(&self) -> Result<()> {
         if self.misses.load(Relaxed) >= MISSES_TO_FAIL {
-            return Err("RabbitMQ stores nothing: most of its nodes may be down".into());
+            let problem = "RabbitMQ stores nothing: most of its nodes may be down";
+            return Err(BrokerError::unknown(problem).into());
         }
         Ok(())
     }
@@ -51,81 +63,84 @@ impl Probe {
                        for 3 minutes after a node is lost or a policy refuses a write";
         self.is_late.load(Relaxed).then(|| problem.to_owned())
     }
-}
 
-pub(super) async fn run(bus: Arc<Shared>) {
-    let probing = async {
-        loop {
-            // Its own errors are a lost connection or an alarm, which health shows anyway.
-            let _ = bus.publishing.unless_blocked(probe(&bus)).await;
-            if bus.publishing.is_blocked() {
-                bus.probe.misses.store(0, Relaxed);
+    pub(super) async fn run(self: Arc<Self>) {
+        let probing = async {
+            loop {
+                // Its own errors are a lost connection or an alarm, which health shows anyway.
+                let _ = self.broker.publishing.unless_blocked(self.probe()).await;
+                if self.broker.publishing.is_blocked() {
+                    self.misses.store(0, Relaxed);
+                }
+                sleep(Backoff::RECONNECT.delay(4)).await;
             }
-            sleep(Backoff::RECONNECT.delay(4)).await;
-        }
-    };
-    bus.stop.run_until_cancelled(probing).await;
-}
-
-async fn probe(bus: &Shared) -> Result<()> {
-    let channel = bus.publishing.confirming_channel().await?;
-    let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
-    let replies = channel.basic_consume(REPLY_TO.into(), "".into(), no_ack, FieldTable::default());
-    let replies = bus.publishing.ask(replies).await?;
-    let sender = Sender::new(channel);
-    tokio::try_join!(probe_majority(bus, &sender), probe_delays(bus, &sender, replies)).map(drop)
-}
-
-/// A quorum queue tells its length without a majority, but confirms no write.
-async fn probe_majority(bus: &Shared, sender: &Sender) -> Result<()> {
-    let misses = &bus.probe.misses;
-    loop {
-        let empty = Envelope::signal(delay::DUE, BasicProperties::default());
-        let Ok(answer) = timeout(bus.options.timeout, sender.send(empty)).await else {
-            misses.fetch_add(1, Relaxed);
-            return Err(bus.publishing.no_answer());
         };
-        if !matches!(answer?, Answer::Stored) {
-            // A refusal alone may only mean that the queue is full.
-            if misses.load(Relaxed) > 0 {
-                misses.fetch_add(1, Relaxed);
-            }
-            return Err("RabbitMQ refused the probe".into());
-        }
-        misses.store(0, Relaxed);
-        sleep(bus.watch_interval()).await;
+        self.broker.stop.run_until_cancelled(probing).await;
     }
-}
 
-/// Any process may relay this one's retries, so it learns that they come only from the reply to a probe.
-async fn probe_delays(bus: &Shared, sender: &Sender, mut replies: Consumer) -> Result<()> {
-    loop {
-        sleep(bus.watch_interval()).await;
-        let Some(delay) = *bus.probe.delay.lock() else { continue };
-        let id = ShortString::from(format!("{:016x}", fastrand::u64(..)));
-        let properties = BasicProperties::default()
-            .with_reply_to(REPLY_TO.into())
-            .with_correlation_id(id.clone());
-        bus.declare_delays().await?;
-        bus.publishing.ask(sender.send(delay::to_relay(delay, Bytes::new(), properties))).await?;
+    async fn probe(&self) -> Result<()> {
+        let channel = self.broker.publishing.confirming_channel().await?;
+        let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let replies =
+            channel.basic_consume(REPLY_TO.into(), "".into(), no_ack, FieldTable::default());
+        let replies = self.broker.publishing.request(replies).await?;
+        let sender = Sender::new(channel);
+        tokio::try_join!(self.probe_majority(&sender), self.probe_delays(&sender, replies))
+            .map(drop)
+    }
 
-        let replied = timeout(delay + LATE_AFTER, wait_for_reply(&mut replies, &id)).await;
-        let is_late = replied.ok().transpose()?.is_none();
-        bus.probe.is_late.store(is_late, Relaxed);
-        if is_late {
-            // One of the levels may have been deleted.
-            bus.must_declare_delays.set();
-        } else {
-            *bus.probe.delay.lock() = None;
+    /// A quorum queue tells its length without a majority, but confirms no write.
+    async fn probe_majority(&self, sender: &Sender) -> Result<()> {
+        let misses = &self.misses;
+        loop {
+            let empty = Publish::empty(delay::DUE, BasicProperties::default());
+            let Ok(answer) = timeout(self.broker.options.timeout, sender.send(empty)).await else {
+                misses.fetch_add(1, Relaxed);
+                return Err(self.broker.publishing.no_answer());
+            };
+            if !matches!(answer?, Answer::Stored) {
+                // A refusal alone may only mean that the queue is full.
+                if misses.load(Relaxed) > 0 {
+                    misses.fetch_add(1, Relaxed);
+                }
+                return Err(BrokerError::refused("RabbitMQ refused the probe").into());
+            }
+            misses.store(0, Relaxed);
+            sleep(self.broker.watch_interval()).await;
+        }
+    }
+
+    /// Any process may relay this one's retries, so it learns that they come only from the reply to a probe.
+    async fn probe_delays(&self, sender: &Sender, mut replies: Consumer) -> Result<()> {
+        loop {
+            sleep(self.broker.watch_interval()).await;
+            let Some(delay) = *self.delay.lock() else { continue };
+            let id = ShortString::from(format!("{:016x}", fastrand::u64(..)));
+            let properties = BasicProperties::default()
+                .with_reply_to(REPLY_TO.into())
+                .with_correlation_id(id.clone());
+            self.broker.declare_delays().await?;
+            let probe = delay::to_relay(delay, Bytes::new(), properties);
+            self.broker.publishing.with_timeout(sender.send(probe)).await?;
+
+            let replied = timeout(delay + LATE_AFTER, wait_for_reply(&mut replies, &id)).await;
+            let is_late = replied.ok().transpose()?.is_none();
+            self.is_late.store(is_late, Relaxed);
+            if is_late {
+                // One of the levels may have been deleted.
+                self.broker.delays_are_missing();
+            } else {
+                *self.delay.lock() = None;
+            }
         }
     }
 }
 
 async fn wait_for_reply(replies: &mut Consumer, id: &ShortString) -> Result<()> {
     while let Some(reply) = replies.next().await {
-        if reply?.properties.correlation_id().as_ref() == Some(id) {
+        if reply.map_err(from_client)?.properties.correlation_id().as_ref() == Some(id) {
             return Ok(());
         }
     }
-    Err("RabbitMQ stopped sending replies".into())
+    Err(BrokerError::unknown("RabbitMQ stopped sending replies").into())
 }

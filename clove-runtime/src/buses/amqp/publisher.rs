@@ -5,19 +5,20 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use tokio::time::{Instant, timeout_at};
 
-use super::declare::is_missing;
-use super::sender::{Answer, Envelope, Sender};
+use super::broker::Broker;
+use super::error::{Refusal, is_missing, kind_of};
+use super::sender::{Answer, Publish, Sender};
 use super::writer::Writer;
-use super::{Shared, unrouted, wire};
+use super::{topology, wire};
 use crate::adapter::Outgoing;
 use crate::buses::shared::retry_until;
-use crate::{PublishError, Result};
+use crate::{BrokerError, BrokerErrorKind, Error, PublishError, Result};
 
 /// Taken to be under any broker's `max_message_size`.
 const SMALL_BODY: usize = 1024;
 
 pub(super) struct Publisher {
-    bus: Arc<Shared>,
+    broker: Arc<Broker>,
     shared: Writer,
     /// The broker does not tell its size limit, and closes the channel of a body that is over it. So
     /// one that is larger than any before goes here, alone.
@@ -27,39 +28,40 @@ pub(super) struct Publisher {
 }
 
 impl Publisher {
-    pub(super) async fn open(bus: Arc<Shared>) -> Result<Self> {
+    pub(super) async fn open(broker: Arc<Broker>) -> Result<Self> {
         let publisher = Self {
-            shared: Writer::new(&bus.publishing),
-            trial: Writer::new(&bus.publishing).into(),
+            shared: Writer::new(&broker.publishing),
+            trial: Writer::new(&broker.publishing).into(),
             largest_accepted: SMALL_BODY.into(),
-            fallback: Writer::new(&bus.publishing),
-            bus,
+            fallback: Writer::new(&broker.publishing),
+            broker,
         };
         publisher.sender(&publisher.shared).await?;
         Ok(publisher)
     }
 
     async fn sender(&self, writer: &Writer) -> Result<Arc<Sender>> {
-        writer.open_after(|| self.bus.declare_exchange(&self.bus.publishing)).await
+        writer.open_after(|| self.broker.declare_exchange(&self.broker.publishing)).await
     }
 
     pub(super) async fn publish(&self, message: &Outgoing) -> Result<(), PublishError> {
         let name = message.channel();
-        let deadline = Instant::now() + self.bus.options.timeout;
+        let deadline = Instant::now() + self.broker.options.timeout;
         let mut answer = self.send(deadline, message).await?;
-        if self.bus.options.declare
+        if self.broker.options.declare
             && let Answer::Unrouted(properties) = answer
         {
-            let fallback = unrouted::fallback_exchange(&self.bus.options);
-            let envelope = Envelope::new(&fallback, name, message.body().clone(), *properties);
-            answer = Box::pin(self.send_to_fallback(deadline, envelope)).await?;
+            let fallback = topology::fallback_exchange(&self.broker.options);
+            let publish = Publish::new(&fallback, name, message.body().clone(), *properties);
+            answer = Box::pin(self.send_to_fallback(deadline, publish)).await?;
         }
         match answer {
             Answer::Stored => Ok(()),
-            Answer::Unrouted(_) => Err(PublishError::not_stored(
-                name,
-                "no queue is bound for it: bind one, or let Clove keep it with `declare(true)`",
-            )),
+            Answer::Unrouted(_) => {
+                let problem =
+                    "no queue is bound for it: bind one, or let Clove keep it with `declare(true)`";
+                Err(PublishError::new(name, BrokerError::refused(problem)))
+            }
             Answer::Refused => {
                 Err(PublishError::unknown(name, "a queue refused it, and others may have taken it"))
             }
@@ -69,27 +71,27 @@ impl Publisher {
     async fn send(&self, deadline: Instant, message: &Outgoing) -> Result<Answer, PublishError> {
         let name = message.channel();
         let size = message.body().len();
-        let envelope = wire::outgoing(&self.bus.options.exchange, message)
-            .map_err(|flaw| PublishError::invalid(name, flaw))?;
+        let publish = wire::outgoing(&self.broker.options.exchange, message)
+            .map_err(|problem| PublishError::invalid(name, problem))?;
 
         let is_largest = || size > self.largest_accepted.load(Relaxed);
         let mut trial = None;
         if is_largest() {
             let turn = timeout_at(deadline, self.trial.lock()).await;
-            let late = |_| PublishError::not_stored(name, self.bus.publishing.no_answer());
+            let late = |_| not_sent(name, self.broker.publishing.no_answer());
             trial = Some(turn.map_err(late)?).filter(|_| is_largest());
         }
         let writer = trial.as_deref().unwrap_or(&self.shared);
         let sender = retry_until(deadline, || self.sender(writer))
             .await
-            .map_err(|error| PublishError::not_stored(name, error))?;
+            .map_err(|error| not_sent(name, error))?;
 
-        match writer.send_by(deadline, &sender, envelope).await {
+        match writer.send_by(deadline, &sender, publish).await {
             Ok(answer) => {
                 self.largest_accepted.fetch_max(size, Relaxed);
                 Ok(answer)
             }
-            Err(error) if error.to_string().contains("message size") => {
+            Err(error) if Refusal::of(&error) == Some(Refusal::PreconditionFailed) => {
                 // The limit may have been lowered since.
                 self.largest_accepted.store(SMALL_BODY, Relaxed);
                 Err(match trial {
@@ -97,33 +99,46 @@ impl Publisher {
                         name,
                         format!("{error}. Send less, or raise RabbitMQ's `max_message_size`"),
                     ),
-                    None => PublishError::unknown(name, error),
+                    None => unconfirmed(name, error),
                 })
             }
-            Err(error) => Err(PublishError::unknown(name, error)),
+            Err(error) => Err(unconfirmed(name, error)),
         }
     }
 
     async fn send_to_fallback(
         &self,
         deadline: Instant,
-        envelope: Envelope,
+        publish: Publish,
     ) -> Result<Answer, PublishError> {
-        let name = envelope.key.as_str();
+        let name = publish.key.as_str();
         let open = || async {
-            self.bus.declare_fallback(&self.bus.publishing).await?;
+            self.broker.declare_fallback(&self.broker.publishing).await?;
             self.fallback.open().await
         };
         loop {
-            let sender = retry_until(deadline, open)
-                .await
-                .map_err(|error| PublishError::not_stored(name, error))?;
-            match self.fallback.send_by(deadline, &sender, envelope.clone()).await {
-                Ok(Answer::Unrouted(_)) => self.bus.must_declare_fallback.set(),
+            let sender =
+                retry_until(deadline, open).await.map_err(|error| not_sent(name, error))?;
+            match self.fallback.send_by(deadline, &sender, publish.clone()).await {
+                Ok(Answer::Unrouted(_)) => self.broker.fallback_is_missing(),
                 Ok(answer) => return Ok(answer),
-                Err(error) if is_missing(&error) => self.bus.must_declare_fallback.set(),
-                Err(error) => return Err(PublishError::unknown(name, error)),
+                Err(error) if is_missing(&error) => self.broker.fallback_is_missing(),
+                Err(error) => return Err(unconfirmed(name, error)),
             }
         }
     }
+}
+
+/// The failure came before the message was sent, whatever became of the request that failed.
+fn not_sent(channel: &str, error: Error) -> PublishError {
+    let kind = match kind_of(&error) {
+        BrokerErrorKind::Refused => BrokerErrorKind::Refused,
+        _ => BrokerErrorKind::NotSent,
+    };
+    PublishError::new(channel, BrokerError::new(kind, &error).with_source(error))
+}
+
+/// Even a refusal may have been for another message on the same channel.
+fn unconfirmed(channel: &str, error: Error) -> PublishError {
+    PublishError::new(channel, BrokerError::unknown(&error).with_source(error))
 }

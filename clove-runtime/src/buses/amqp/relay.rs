@@ -13,18 +13,16 @@ use futures_util::stream::FuturesUnordered;
 use lapin::BasicProperties;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use tokio_util::task::TaskTracker;
 
-use super::declare::is_missing;
+use super::broker::Broker;
+use super::channel::{Channels, Receipt};
 use super::delay::{self, Ticket};
-use super::flow::{Flow, Receipt, tracker};
-use super::link::Link;
-use super::sender::Envelope;
-use super::topology::Lane;
-use super::writer::{Writer, is_unrouted};
-use super::{Shared, wire};
+use super::error::{from_client, is_missing};
+use super::sender::Publish;
+use super::wire;
+use super::writer::Writer;
 use crate::adapter::Backoff;
-use crate::{Error, Result};
+use crate::{BrokerError, Error, Result};
 
 const PREFETCH: u16 = 128;
 /// How long a message waits after its queue has failed: a quarter of its lateness, within these.
@@ -34,9 +32,10 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 const SHOWN_FOR: Duration = Duration::from_secs(5);
 
 pub(super) struct Relay {
+    broker: Arc<Broker>,
     writer: Writer,
     /// For queues that have failed. One that does not answer can stall its whole channel.
-    wary_writer: Writer,
+    failing_writer: Writer,
     failing_queues: Mutex<HashMap<String, Failing>>,
     own_failure: Mutex<Option<(String, Instant)>>,
 }
@@ -49,10 +48,11 @@ struct Failing {
 }
 
 impl Relay {
-    pub(super) fn new(link: &Link) -> Self {
+    pub(super) fn new(broker: &Arc<Broker>) -> Self {
         Self {
-            writer: Writer::new(link),
-            wary_writer: Writer::new(link),
+            broker: Arc::clone(broker),
+            writer: Writer::new(&broker.publishing),
+            failing_writer: Writer::new(&broker.publishing),
             failing_queues: Mutex::default(),
             own_failure: Mutex::default(),
         }
@@ -69,14 +69,14 @@ impl Relay {
     }
 
     /// Returns `false` if the message must wait for `pause` and come again.
-    async fn deliver(&self, envelope: Envelope, pause: Duration) -> bool {
-        let queue = envelope.key.to_string();
+    async fn deliver(&self, message: Publish, pause: Duration) -> bool {
+        let queue = message.key.to_string();
         let turn = self.failing_queues.lock().get(&queue).map(|it| Arc::clone(&it.turn));
         let stored = match &turn {
-            None => self.writer.store(envelope).await,
+            None => self.writer.store(message).await,
             Some(turn) => {
                 let Ok(_turn) = turn.try_lock() else { return false };
-                self.wary_writer.store(envelope).await
+                self.failing_writer.store(message).await
             }
         };
         let Err(error) = stored else {
@@ -93,98 +93,100 @@ impl Relay {
         self.failing_queues.lock().insert(queue, failing);
         false
     }
-}
 
-pub(super) async fn run(bus: Arc<Shared>) {
-    let flows = tracker();
-    while let Err(error) = relay(&bus, &flows).await {
-        let pause = Backoff::RECONNECT.delay(3);
-        note_failure(&bus, &error, pause);
-        if !bus.rest(pause).await {
-            break;
+    pub(super) async fn run(self: Arc<Self>) {
+        let channels = Channels::new(&self.broker.consuming);
+        while let Err(error) = self.relay(&channels).await {
+            let pause = Backoff::RECONNECT.delay(3);
+            self.note_failure(&error, pause);
+            if !self.broker.sleep(pause).await {
+                break;
+            }
         }
+        channels.all_closed().await;
     }
-    flows.wait().await;
-}
 
-fn note_failure(bus: &Shared, error: &Error, pause: Duration) {
-    if is_missing(error) || is_unrouted(error) {
-        bus.must_declare_delays.set();
-    }
-    *bus.relay.own_failure.lock() = Some((error.to_string(), Instant::now() + pause + SHOWN_FOR));
-}
-
-/// Returns `Ok` when the bus closes.
-async fn relay(bus: &Shared, flows: &TaskTracker) -> Result<()> {
-    let open = async {
-        bus.declare_delays().await?;
-        let flow = Flow::new(bus.consuming.channel().await?, Lane::Retry, delay::DUE, flows);
-        let consumer = bus.consuming.ask(flow.consume(PREFETCH)).await?;
-        Result::<_>::Ok((flow, consumer))
-    };
-    let Some(opened) = bus.stop.run_until_cancelled(open).await else { return Ok(()) };
-    let (flow, mut consumer) = opened?;
-    *bus.relay.own_failure.lock() = None;
-
-    let mut moves = FuturesUnordered::new();
-    let ended = loop {
-        tokio::select! {
-            biased;
-            () = bus.stop.cancelled() => break Ok(()),
-            Some(()) = moves.next() => {}
-            sent = consumer.next() => match sent {
-                Some(Ok(sent)) => {
-                    let receipt = flow.receipt(sent.delivery_tag, sent.properties);
-                    moves.push(move_on(bus, receipt, sent.data.into()));
-                }
-                Some(Err(error)) => break Err(error.into()),
-                None => break Err(format!("RabbitMQ stopped sending from {:?}", delay::DUE).into()),
-            },
+    fn note_failure(&self, error: &Error, pause: Duration) {
+        if is_missing(error) {
+            self.broker.delays_are_missing();
         }
-    };
-    while moves.next().await.is_some() {}
-    ended
-}
-
-async fn move_on(bus: &Shared, receipt: Receipt, body: Bytes) {
-    let mut failures = 0_u32;
-    while let Err(error) = forward(bus, &receipt.properties, &body).await {
-        failures = failures.saturating_add(1);
-        let pause = Backoff::RECONNECT.delay(failures);
-        note_failure(bus, &error, pause);
-        if !bus.rest(pause).await || !receipt.flow.is_open() {
-            return;
-        }
+        *self.own_failure.lock() = Some((error.to_string(), Instant::now() + pause + SHOWN_FOR));
     }
-    // If this fails the channel is going, and the message comes again.
-    let _ = bus.consuming.ask(receipt.flow.settle(vec![receipt.tag], false)).await;
-}
 
-async fn forward(bus: &Shared, properties: &BasicProperties, body: &Bytes) -> Result<()> {
-    let relay = &bus.relay;
-    let mut headers = wire::headers(properties);
-    let Some(ticket) = Ticket::take(&mut headers) else { return answer(relay, properties).await };
+    /// Returns `Ok` when the bus closes.
+    async fn relay(&self, channels: &Channels) -> Result<()> {
+        let open = async {
+            self.broker.declare_delays().await?;
+            let channel = channels.open(delay::DUE).await?;
+            let consumer = channel.consume(PREFETCH).await?;
+            Result::<_>::Ok((channel, consumer))
+        };
+        let Some(opened) = self.broker.stop.run_until_cancelled(open).await else { return Ok(()) };
+        let (channel, mut consumer) = opened?;
+        *self.own_failure.lock() = None;
 
-    let now = SystemTime::now();
-    let pause = (ticket.lateness(now) / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
-    let remaining = ticket.remaining(now);
-    if remaining.is_none() {
-        let copy = wire::copy(properties, headers.clone());
-        if relay.deliver(Envelope::to_queue(&ticket.queue, body.clone(), copy), pause).await {
+        let mut moves = FuturesUnordered::new();
+        let ended = loop {
+            tokio::select! {
+                biased;
+                () = self.broker.stop.cancelled() => break Ok(()),
+                Some(()) = moves.next() => {}
+                sent = consumer.next() => match sent {
+                    Some(Ok(sent)) => {
+                        let receipt = channel.receipt(sent.delivery_tag, sent.properties);
+                        moves.push(self.move_on(receipt, sent.data.into()));
+                    }
+                    Some(Err(error)) => break Err(from_client(error)),
+                    None => {
+                        let problem = format!("RabbitMQ stopped sending from {:?}", delay::DUE);
+                        break Err(BrokerError::refused(problem).into());
+                    }
+                },
+            }
+        };
+        while moves.next().await.is_some() {}
+        ended
+    }
+
+    async fn move_on(&self, receipt: Receipt, body: Bytes) {
+        let mut failures = 0_u32;
+        while let Err(error) = self.forward(&receipt.properties, &body).await {
+            failures = failures.saturating_add(1);
+            let pause = Backoff::RECONNECT.delay(failures);
+            self.note_failure(&error, pause);
+            if !self.broker.sleep(pause).await || !receipt.channel.is_open() {
+                return;
+            }
+        }
+        // If this fails the channel is going, and the message comes again.
+        let _ = receipt.channel.ack(vec![receipt.tag]).await;
+    }
+
+    async fn forward(&self, properties: &BasicProperties, body: &Bytes) -> Result<()> {
+        let mut headers = wire::headers(properties);
+        let Some(ticket) = Ticket::take(&mut headers) else { return self.answer(properties).await };
+
+        let now = SystemTime::now();
+        let pause = (ticket.lateness(now) / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
+        let remaining = ticket.remaining(now);
+        if remaining.is_none() {
+            let copy = wire::copy(properties, headers.clone());
+            if self.deliver(Publish::to_queue(&ticket.queue, body.clone(), copy), pause).await {
+                return Ok(());
+            }
+        }
+        ticket.write(&mut headers);
+        let copy = wire::copy(properties, headers);
+        self.broker.declare_delays().await?;
+        self.writer.store(delay::to_relay(remaining.unwrap_or(pause), body.clone(), copy)).await
+    }
+
+    /// A message with no ticket is a probe, and may ask to be told that it came.
+    async fn answer(&self, probe: &BasicProperties) -> Result<()> {
+        let (Some(address), Some(id)) = (probe.reply_to(), probe.correlation_id()) else {
             return Ok(());
-        }
+        };
+        let properties = BasicProperties::default().with_correlation_id(id.clone());
+        self.writer.store(Publish::empty(address.as_str(), properties)).await
     }
-    ticket.write(&mut headers);
-    let copy = wire::copy(properties, headers);
-    bus.declare_delays().await?;
-    relay.writer.store(delay::to_relay(remaining.unwrap_or(pause), body.clone(), copy)).await
-}
-
-/// A message with no ticket is a probe, and may ask to be told that it came.
-async fn answer(relay: &Relay, probe: &BasicProperties) -> Result<()> {
-    let (Some(address), Some(id)) = (probe.reply_to(), probe.correlation_id()) else {
-        return Ok(());
-    };
-    let properties = BasicProperties::default().with_correlation_id(id.clone());
-    relay.writer.store(Envelope::signal(address.as_str(), properties)).await
 }

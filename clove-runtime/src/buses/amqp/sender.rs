@@ -10,10 +10,12 @@ use lapin::{BasicProperties, Channel, Confirmation};
 use tokio::sync::{mpsc, oneshot};
 use tokio::time::Instant;
 
-use crate::Result;
+use super::error::from_client;
+use crate::{BrokerError, Result};
 
+/// A message, and where it goes.
 #[derive(Clone)]
-pub(super) struct Envelope {
+pub(super) struct Publish {
     pub(super) exchange: ShortString,
     pub(super) key: ShortString,
     pub(super) body: Bytes,
@@ -22,9 +24,10 @@ pub(super) struct Envelope {
     pub(super) mandatory: bool,
 }
 
-impl Envelope {
+impl Publish {
     pub(super) fn new(exchange: &str, key: &str, body: Bytes, properties: BasicProperties) -> Self {
-        let (exchange, key) = (ShortString::truncated(exchange), ShortString::truncated(key));
+        let exchange = ShortString::truncated(exchange);
+        let key = ShortString::truncated(key);
         Self { exchange, key, body, properties, mandatory: true }
     }
 
@@ -33,7 +36,7 @@ impl Envelope {
     }
 
     /// An empty message that no queue need take.
-    pub(super) fn signal(queue: &str, properties: BasicProperties) -> Self {
+    pub(super) fn empty(queue: &str, properties: BasicProperties) -> Self {
         Self { mandatory: false, ..Self::to_queue(queue, Bytes::new(), properties) }
     }
 }
@@ -47,7 +50,7 @@ pub(super) enum Answer {
 }
 
 struct Request {
-    envelope: Envelope,
+    message: Publish,
     answer: oneshot::Sender<lapin::Result<Answer>>,
 }
 
@@ -71,11 +74,12 @@ impl Sender {
     }
 
     /// The caller sets the deadline.
-    pub(super) async fn send(&self, envelope: Envelope) -> Result<Answer> {
+    pub(super) async fn send(&self, message: Publish) -> Result<Answer> {
         let (answer, answered) = oneshot::channel();
         // If the task is gone, so is `answer`, and the wait below fails.
-        let _ = self.requests.send(Request { envelope, answer });
-        Ok(answered.await??)
+        let _ = self.requests.send(Request { message, answer });
+        let answer = answered.await.map_err(|_| BrokerError::unknown("the channel has closed"))?;
+        answer.map_err(from_client)
     }
 }
 
@@ -130,7 +134,7 @@ impl Sent {
 }
 
 async fn publish(channel: &Channel, request: Request) -> (Sent, lapin::Result<Confirmation>) {
-    let Envelope { exchange, key, body, properties, mandatory } = request.envelope;
+    let Publish { exchange, key, body, properties, mandatory } = request.message;
     let id = properties.message_id().clone();
     let options = BasicPublishOptions { mandatory, immediate: false };
     let written = channel.basic_publish(exchange, key.clone(), options, &body, properties).await;

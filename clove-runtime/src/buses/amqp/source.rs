@@ -1,199 +1,198 @@
-//! One subscription: how its verdicts reach RabbitMQ. `consume.rs` has the reading.
+//! One subscription: watches its queues, and takes its verdicts to RabbitMQ.
 
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
+use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::future::try_join_all;
 use lapin::Channel;
-use lapin::options::BasicGetOptions;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
-use tokio_util::task::TaskTracker;
+use tokio::time::sleep;
 
-use super::consume::Tap;
-use super::declare::{is_missing, length};
+use super::broker::Broker;
+use super::channel::{Channels, QueueChannel, Receipt};
 use super::delay::{self, Ticket};
-use super::flow::{Flow, Receipt, tracker};
-use super::sender::Envelope;
-use super::shared::Member;
-use super::topology::{Format, Lane};
-use super::writer::{Writer, is_unrouted};
-use super::{Shared, wire};
-use crate::adapter::{CrashCap, Delivery, Inbox, Source, Subscription};
+use super::error::is_missing;
+use super::reader::{self, Reader};
+use super::sender::Publish;
+use super::tasks::Tasks;
+use super::topology::{Format, Lane, Queues};
+use super::wire;
+use super::writer::Writer;
+use crate::adapter::{Delivery, Inbox, Release, Source, Subscription, Terms};
 use crate::buses::shared::{PendingSetup, envelope};
 use crate::{Headers, Result};
 
-/// RabbitMQ's default `consumer_timeout`. Nothing can renew it.
-const LEASE: Duration = Duration::from_secs(30 * 60);
-/// A quorum queue shuffles more than this many if they come back together.
-const ORDERED_RETURNS: usize = 32;
-const RETURN_TIME: Duration = Duration::from_millis(30);
-/// One for each lane that is consumed, one to watch with, and one for a consumer that is being replaced.
-const CHANNELS: usize = 4;
-
 pub(super) struct QueueSource {
-    pub(super) bus: Arc<Shared>,
-    pub(super) member: Arc<Member>,
-    /// For the main queue and the retry queue.
-    pub(super) taps: [tokio::sync::Mutex<Option<Tap>>; 2],
-    pub(super) caps: [CrashCap; 2],
-    /// Whether the lane's last read ended in an error.
-    pub(super) has_failed: [AtomicBool; 2],
-    /// Read while a consumer is being started, so that the watch can wait for the outcome.
-    pub(super) starting: tokio::sync::RwLock<()>,
-    /// For each lane that is read.
-    pub(super) flows: [TaskTracker; 3],
+    broker: Arc<Broker>,
+    tasks: Arc<Tasks>,
+    queues: Arc<Queues>,
+    main: Reader,
+    retries: Reader,
+    /// For watching, and for the quarantine.
+    channels: Channels,
+    /// Format 1's, until it is found to be missing. Clove 0.1 can fill it at any time.
+    former_quarantine: Mutex<Option<String>>,
     /// Set when something has turned out to be missing.
-    pub(super) must_declare: PendingSetup,
-    /// How many messages the handlers take at once, which is the inbox's first window.
-    pub(super) slots: OnceLock<usize>,
-    /// Opened by the boot, so that it is the boot that finds a limit on them.
-    unused_channels: Mutex<Vec<Channel>>,
+    setup: PendingSetup,
     writer: Writer,
 }
 
 impl QueueSource {
-    pub(super) async fn join(bus: Arc<Shared>, subscription: &Subscription) -> Result<Self> {
-        let member = bus.join(subscription).await?;
-        let channels = try_join_all([(); CHANNELS].map(|()| bus.consuming.channel())).await?;
-        let writer = Writer::new(&bus.publishing);
+    pub(super) async fn subscribe(
+        broker: &Arc<Broker>,
+        tasks: &Arc<Tasks>,
+        subscription: &Subscription,
+    ) -> Result<Self> {
+        let queues = Arc::new(broker.queues_to_use(subscription).await?);
+        tasks.subscribe(&queues).await?;
+        let mut former_quarantine = None;
+        if queues.format == Format::Two && broker.has_seen_format_1().await? {
+            let former = broker.queues(subscription, Format::One);
+            former_quarantine = Some(former.of(Lane::Quarantine).to_owned());
+        }
+        let source = Self {
+            broker: Arc::clone(broker),
+            tasks: Arc::clone(tasks),
+            main: Reader::new(&broker.consuming, &queues, Lane::Main).await?,
+            retries: Reader::new(&broker.consuming, &queues, Lane::Retry).await?,
+            queues,
+            channels: Channels::new(&broker.consuming),
+            former_quarantine: Mutex::new(former_quarantine),
+            setup: PendingSetup::default(),
+            writer: Writer::new(&broker.publishing),
+        };
+        source.channels.reserve(2).await?;
         // An alarm must not stop a consumer from starting.
-        bus.publishing.unless_blocked(writer.open()).await.transpose()?;
-        Ok(Self {
-            taps: Default::default(),
-            caps: [(); 2].map(|()| CrashCap::new(bus.options.max_deliveries)),
-            has_failed: Default::default(),
-            starting: Default::default(),
-            flows: [(); 3].map(|()| tracker()),
-            must_declare: PendingSetup::default(),
-            slots: OnceLock::new(),
-            unused_channels: channels.into(),
-            writer,
-            member,
-            bus,
-        })
+        broker.publishing.unless_blocked(source.writer.open()).await.transpose()?;
+        Ok(source)
     }
 
-    pub(super) async fn channel(&self) -> Result<Channel> {
-        let unused = self.unused_channels.lock().pop();
-        match unused.filter(|channel| channel.status().connected()) {
-            Some(channel) => Ok(channel),
-            None => self.bus.consuming.channel().await,
+    async fn declare_if_needed(&self) -> Result<()> {
+        self.setup.run_if_set(|| self.tasks.redeclare(&self.queues)).await
+    }
+
+    async fn read_until_error(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        self.tasks.probe.check_majority()?;
+        self.declare_if_needed().await?;
+        let quarantine = self.channels.open(self.queues.of(Lane::Quarantine)).await?;
+        self.check_quarantine(&quarantine, inbox).await?;
+        let watch = self.watch(&quarantine, inbox);
+        tokio::try_join!(self.main.run(inbox), self.retries.run(inbox), watch).map(drop)
+    }
+
+    /// Notices a dead connection and missing queues, and shows the bus's problems in health.
+    async fn watch(&self, quarantine: &QueueChannel, inbox: &Inbox<Receipt>) -> Result<()> {
+        loop {
+            revoke_closed(inbox);
+            self.declare_if_needed().await?;
+            self.check_nothing_is_deleted(quarantine.raw()).await?;
+            self.tasks.probe.check_majority()?;
+            // A queue that has no leader tells its length, but starts no consumer.
+            self.main.started().await;
+            self.retries.started().await;
+            inbox.connected();
+            let problems = self.tasks.problems(&self.queues);
+            let _reported: Vec<_> = problems.iter().map(|problem| inbox.report(problem)).collect();
+            sleep(self.broker.watch_interval()).await;
+            self.check_quarantine(quarantine, inbox).await?;
         }
     }
 
-    pub(super) async fn open_flow(&self, lane: Lane, queue: &str) -> Result<Arc<Flow>> {
-        Ok(Flow::new(self.channel().await?, lane, queue, &self.flows[lane as usize]))
+    /// Looks for what no consumer would miss if it were deleted, as by an `expires` policy.
+    async fn check_nothing_is_deleted(&self, channel: &Channel) -> Result<()> {
+        let link = &self.broker.consuming;
+        link.find_exchange(channel, &self.broker.options.exchange).await?;
+        link.length(channel, self.queues.of(Lane::Dead)).await?;
+        link.length(channel, self.queues.of(Lane::Unreadable)).await?;
+        Ok(())
     }
 
-    pub(super) async fn declare_if_needed(&self) -> Result<()> {
-        self.must_declare.run_if_set(|| self.bus.redeclare(&self.member)).await
+    async fn check_quarantine(&self, channel: &QueueChannel, inbox: &Inbox<Receipt>) -> Result<()> {
+        if channel.length().await? > 0 || self.former_quarantine_with_messages().await?.is_some() {
+            inbox.check_quarantine();
+        }
+        Ok(())
     }
 
-    /// Also returns which delivery this is, if the queue counts.
-    pub(super) fn delivery(
+    async fn former_quarantine_with_messages(&self) -> Result<Option<String>> {
+        let Some(queue) = self.former_quarantine.lock().clone() else { return Ok(None) };
+        let Some(length) = self.broker.consuming.length_if_present(&queue).await? else {
+            *self.former_quarantine.lock() = None;
+            return Ok(None);
+        };
+        Ok((length > 0).then_some(queue))
+    }
+
+    /// Adds messages from the front of `queue` until there are `limit`, or it is empty.
+    async fn take_quarantined(
         &self,
-        flow: &Arc<Flow>,
-        sent: lapin::message::Delivery,
-    ) -> (Delivery<Receipt>, Option<u32>) {
-        let number = wire::delivery_number(sent.redelivered, &sent.properties);
-        let (message, headers) = wire::incoming(
-            &self.member.subscription,
-            sent.routing_key.as_str(),
-            sent.data,
-            &sent.properties,
-        );
-        // What was kept for a first subscription is copied straight to its main queue.
-        let was_kept = sent.exchange.as_str().is_empty() && headers.contains_key(envelope::CHANNEL);
-        let message = envelope::restore(message, headers, flow.lane != Lane::Main || was_kept);
-        (Delivery { message, receipt: flow.receipt(sent.delivery_tag, sent.properties) }, number)
+        queue: &str,
+        limit: usize,
+        taken: &mut Vec<Delivery<Receipt>>,
+    ) -> Result<()> {
+        let channel = self.channels.open(queue).await?;
+        while taken.len() < limit
+            && let Some(sent) = channel.get().await?
+        {
+            taken.push(reader::delivery(&self.queues, Lane::Quarantine, &channel, sent));
+        }
+        Ok(())
     }
 
-    /// Writes a copy for `lane`, and once that is confirmed acks the original.
+    /// Writes a copy to `lane`, and once that is confirmed acks the original.
     async fn move_to(
         &self,
         lane: Lane,
-        delay: Duration,
         delivery: &Delivery<Receipt>,
         headers: Headers,
     ) -> Result<()> {
-        let receipt = &delivery.receipt;
-        if !receipt.flow.is_open() {
+        let Delivery { message, receipt } = delivery;
+        if !receipt.channel.is_open() {
             return Ok(());
         }
         self.declare_if_needed().await?;
-        if !delay.is_zero() {
-            self.bus.declare_delays().await?;
-            self.bus.probe.expect(delay);
-        }
-        let stored = self.writer.store(self.copy(lane, delay, delivery, headers)).await;
-        if stored.as_ref().is_err_and(|error| is_missing(error) || is_unrouted(error)) {
-            let declaration =
-                if delay.is_zero() { &self.must_declare } else { &self.bus.must_declare_delays };
-            declaration.set();
+        let properties = wire::copy(&receipt.properties, headers);
+        let copy = Publish::to_queue(self.queues.of(lane), message.body().clone(), properties);
+        // A release is such a retry, and during an alarm the engine can requeue the message instead.
+        let stored = if lane == Lane::Retry {
+            self.writer.store_unless_blocked(copy).await
+        } else {
+            self.writer.store(copy).await
+        };
+        if stored.as_ref().is_err_and(is_missing) {
+            self.setup.set();
         }
         stored?;
-        // If this fails the channel is going, and trying again would only write a second copy.
-        let _ = self.settle(std::slice::from_ref(receipt), false).await;
+        ack_copied(receipt).await;
         Ok(())
     }
 
-    fn copy(
+    /// The same, for a copy that reaches the retry queue after `delay`.
+    async fn move_to_delay(
         &self,
-        lane: Lane,
         delay: Duration,
         delivery: &Delivery<Receipt>,
         mut headers: Headers,
-    ) -> Envelope {
-        let queue = self.member.queues.of(lane);
-        let body = delivery.message.body().clone();
-        let original = &delivery.receipt.properties;
-        if delay.is_zero() {
-            Envelope::to_queue(queue, body, wire::copy(original, headers))
-        } else if self.member.queues.format == Format::One {
-            delay::to_format_1_queue(queue, delay, body, wire::copy(original, headers))
+    ) -> Result<()> {
+        let Delivery { message, receipt } = delivery;
+        if !receipt.channel.is_open() {
+            return Ok(());
+        }
+        self.broker.declare_delays().await?;
+        self.tasks.probe.expect(delay);
+        let queue = self.queues.of(Lane::Retry);
+        let body = message.body().clone();
+        let copy = if self.queues.format == Format::One {
+            delay::to_format_1_queue(queue, delay, body, wire::copy(&receipt.properties, headers))
         } else {
             Ticket::new(queue, delay).write(&mut headers);
-            delay::to_relay(delay, body, wire::copy(original, headers))
-        }
-    }
-
-    /// Returns `false` if the queue is empty.
-    async fn take_suspect(&self, queue: &str, inbox: &Inbox<Receipt>) -> Result<bool> {
-        let flow = self.open_flow(Lane::Suspect, queue).await?;
-        let getting = flow.channel.basic_get(queue.into(), BasicGetOptions::default());
-        let Some(fetched) = self.bus.consuming.ask(getting).await? else { return Ok(false) };
-        let (delivery, number) = self.delivery(&flow, fetched.delivery);
-        self.caps[0].try_suspect(delivery, number.unwrap_or(2), inbox);
-        Ok(true)
-    }
-
-    /// Waits, briefly, until the queue has them: another replica may take them as fast as they come.
-    async fn release_and_wait(&self, receipts: &[Receipt]) -> Result<()> {
-        let Some(flow) = receipts.last().map(|it| &it.flow).filter(|flow| flow.is_open()) else {
-            return Ok(());
+            delay::to_relay(delay, body, wire::copy(&receipt.properties, headers))
         };
-        let length = || self.bus.consuming.ask(length(&flow.channel, &flow.queue));
-        let (before, began) = (length().await?, Instant::now());
-        self.settle(receipts, true).await?;
-        while length().await? < before + receipts.len() as u32 && began.elapsed() < RETURN_TIME {
-            sleep(Duration::from_millis(1)).await;
+        let stored = self.writer.store(copy).await;
+        if stored.as_ref().is_err_and(is_missing) {
+            self.broker.delays_are_missing();
         }
-        Ok(())
-    }
-
-    async fn settle(&self, receipts: &[Receipt], requeue: bool) -> Result<()> {
-        let mut by_flow: Vec<(&Arc<Flow>, Vec<u64>)> = Vec::new();
-        for Receipt { flow, tag, .. } in receipts {
-            match by_flow.iter_mut().find(|(known, _)| Arc::ptr_eq(known, flow)) {
-                Some((_, tags)) => tags.push(*tag),
-                None => by_flow.push((flow, vec![*tag])),
-            }
-        }
-        for (flow, tags) in by_flow {
-            self.bus.consuming.ask(flow.settle(tags, requeue)).await?;
-        }
+        stored?;
+        ack_copied(receipt).await;
         Ok(())
     }
 }
@@ -201,27 +200,41 @@ impl QueueSource {
 impl Source for QueueSource {
     type Receipt = Receipt;
 
+    fn terms(&self) -> Terms {
+        Terms::default()
+            .release(Release::Counted)
+            .max_deliveries(self.broker.options.max_deliveries)
+            .runtime(self.broker.runtime().clone())
+    }
+
     async fn read(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        self.consume(inbox).await
+        let ended = self.read_until_error(inbox).await;
+        revoke_closed(inbox);
+        if ended.as_ref().is_err_and(is_missing) {
+            self.setup.set();
+        }
+        ended
     }
 
     async fn ack(&self, receipts: &[Receipt]) -> Result<()> {
-        self.settle(receipts, false).await
+        for (channel, tags) in by_channel(receipts) {
+            channel.ack(tags).await?;
+        }
+        Ok(())
     }
 
     async fn retry(
         &self,
         delivery: &Delivery<Receipt>,
         delay: Duration,
-        _headers: &Headers,
+        headers: &Headers,
     ) -> Result<()> {
-        self.move_to(
-            Lane::Retry,
-            delay,
-            delivery,
-            envelope::copy_old(&delivery.message, delivery.message.attempt()),
-        )
-        .await
+        let headers = envelope::copy(&delivery.message, headers);
+        if delay.is_zero() {
+            self.move_to(Lane::Retry, delivery, headers).await
+        } else {
+            self.move_to_delay(delay, delivery, headers).await
+        }
     }
 
     async fn reject(
@@ -230,60 +243,58 @@ impl Source for QueueSource {
         reason: &str,
         failures: u32,
     ) -> Result<()> {
-        self.move_to(
-            Lane::Dead,
-            Duration::ZERO,
-            delivery,
-            envelope::dead_copy(&delivery.message, reason, failures),
-        )
-        .await
+        let headers = envelope::dead_copy(&delivery.message, reason, failures);
+        self.move_to(Lane::Dead, delivery, headers).await
     }
 
-    fn lease(&self) -> Option<Duration> {
-        Some(LEASE)
-    }
-
-    async fn release_old(&self, receipts: &[Receipt]) -> Result<()> {
-        let (ordered, others): (Vec<_>, Vec<_>) =
-            receipts.iter().cloned().partition(|it| self.keeps_order(it.flow.lane));
-        self.settle(&others, true).await?;
-        for receipts in ordered.chunks(ORDERED_RETURNS) {
-            self.release_and_wait(receipts).await?;
+    async fn release(&self, deliveries: &[Delivery<Receipt>]) -> Result<()> {
+        for (channel, tags) in by_channel(deliveries.iter().map(|delivery| &delivery.receipt)) {
+            channel.requeue(&tags).await?;
         }
-        self.caps.iter().for_each(CrashCap::handed_back);
         Ok(())
     }
 
-    async fn pause(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        self.close_taps(inbox).await
+    async fn quarantine(&self, delivery: &Delivery<Receipt>, headers: &Headers) -> Result<()> {
+        self.move_to(Lane::Quarantine, delivery, envelope::copy(&delivery.message, headers)).await
+    }
+
+    async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
+        // Format 1's are read where they are, since a copy would not have their delivery counts.
+        let former = self.former_quarantine_with_messages().await?;
+        let queue = former.as_deref().unwrap_or(self.queues.of(Lane::Quarantine));
+        let mut taken = Vec::new();
+        match self.take_quarantined(queue, limit, &mut taken).await {
+            Err(error) if taken.is_empty() => Err(error),
+            // Each of these has been charged with a delivery, so it should run.
+            _ => Ok(taken),
+        }
     }
 
     async fn close(&self) -> Result<()> {
-        for flows in &self.flows {
-            flows.wait().await;
-        }
+        tokio::join!(self.main.closed(), self.retries.closed(), self.channels.all_closed());
         Ok(())
     }
+}
 
-    async fn set_aside(&self, delivery: &Delivery<Receipt>) -> Result<()> {
-        self.move_to(
-            Lane::Suspect,
-            Duration::ZERO,
-            delivery,
-            envelope::copy_old(&delivery.message, delivery.message.failures()),
-        )
-        .await
-    }
+/// The broker has taken back what it sent on a channel that has closed.
+fn revoke_closed(inbox: &Inbox<Receipt>) {
+    drop(inbox.revoke(|receipt| !receipt.channel.is_open()));
+}
 
-    async fn read_suspect(&self, inbox: &Inbox<Receipt>) -> Result<bool> {
-        // These are not moved to the new queue, where their deliveries would count from one again.
-        if self.member.has_former_suspects.swap(false, Relaxed) {
-            let former = self.bus.queues(&self.member.subscription, Format::One);
-            if self.take_suspect(former.of(Lane::Suspect), inbox).await? {
-                self.member.has_former_suspects.store(true, Relaxed);
-                return Ok(true);
-            }
+async fn ack_copied(original: &Receipt) {
+    // If this fails the channel is going, and trying again would only write a second copy.
+    let _ = original.channel.ack(vec![original.tag]).await;
+}
+
+fn by_channel<'a>(
+    receipts: impl IntoIterator<Item = &'a Receipt>,
+) -> Vec<(&'a Arc<QueueChannel>, Vec<u64>)> {
+    let mut groups: Vec<(&Arc<QueueChannel>, Vec<u64>)> = Vec::new();
+    for Receipt { channel, tag, .. } in receipts {
+        match groups.iter_mut().find(|(known, _)| Arc::ptr_eq(known, channel)) {
+            Some((_, tags)) => tags.push(*tag),
+            None => groups.push((channel, vec![*tag])),
         }
-        self.take_suspect(self.member.queues.of(Lane::Suspect), inbox).await
     }
+    groups
 }

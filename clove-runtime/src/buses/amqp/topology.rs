@@ -3,10 +3,12 @@
 use lapin::types::{AMQPValue, FieldTable};
 
 use super::builder::{DEFAULT_EXCHANGE, Options};
-use crate::Result;
 use crate::adapter::Subscription;
+use crate::{BrokerError, Result};
 
 const MAX_NAME: usize = 255;
+const MAX_UNROUTED_MESSAGES: i64 = 100_000;
+const MAX_UNROUTED_BYTES: i64 = 128 * 1024 * 1024;
 const DELIVERY_LIMIT: &str = "x-delivery-limit";
 /// `lapin` drops its connection on a property that is not UTF-8, so Clove never sees such a message. After
 /// this many deliveries the broker moves it aside.
@@ -18,7 +20,7 @@ pub(super) const EXPELLED: &str = "clove.expelled";
 /// A queue's arguments cannot change, so a format with other arguments has other names.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Format {
-    /// Clove 0.1's. A policy can make its retry, suspect and dead queues drop messages.
+    /// Clove 0.1's. A policy can make its retry, quarantine and dead queues drop messages.
     One,
     Two,
 }
@@ -30,7 +32,7 @@ pub(super) enum Lane {
     /// Due retries and redriven letters.
     Retry,
     /// Messages that may have killed a process.
-    Suspect,
+    Quarantine,
     Dead,
     /// What the broker has moved out of the main queue.
     Unreadable,
@@ -39,9 +41,10 @@ pub(super) enum Lane {
 /// In the order of their creation. Each comes after the one that it dead-letters to. The least used is
 /// last, because RabbitMQ 3.10 can lose its newest queue if it is killed just after making it.
 pub(super) const LANES: [Lane; 5] =
-    [Lane::Unreadable, Lane::Dead, Lane::Main, Lane::Retry, Lane::Suspect];
+    [Lane::Unreadable, Lane::Dead, Lane::Main, Lane::Retry, Lane::Quarantine];
 
 pub(super) struct Queues {
+    pub(super) subscription: Subscription,
     pub(super) format: Format,
     names: [String; 5],
 }
@@ -54,7 +57,11 @@ impl Queues {
             Format::One => ["", ":retry", ":suspect", ":dead", ":unreadable"],
             Format::Two => ["", ":retry.2", ":suspect.2", ":dead.2", ":unreadable"],
         };
-        Self { format, names: suffixes.map(|suffix| format!("{main}{suffix}")) }
+        Self {
+            subscription: *subscription,
+            format,
+            names: suffixes.map(|suffix| format!("{main}{suffix}")),
+        }
     }
 
     pub(super) fn of(&self, lane: Lane) -> &str {
@@ -69,7 +76,7 @@ impl Queues {
                 arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(UNREADABLE_AFTER));
                 arguments
             }
-            Lane::Retry | Lane::Suspect => self.dead_lettering_to_lane(Lane::Dead),
+            Lane::Retry | Lane::Quarantine => self.dead_lettering_to_lane(Lane::Dead),
             Lane::Dead => dead_lettering_to(EXPELLED),
             Lane::Unreadable => quorum(),
         }
@@ -83,8 +90,24 @@ impl Queues {
     }
 }
 
+pub(super) fn fallback_exchange(options: &Options) -> String {
+    for_exchange(options, "clove.fallback")
+}
+
+/// The name of both the queue and its fanout exchange.
+pub(super) fn unrouted_queue(options: &Options) -> String {
+    for_exchange(options, "clove.unrouted")
+}
+
+pub(super) fn unrouted_arguments() -> FieldTable {
+    let mut arguments = quorum();
+    arguments.insert("x-max-length".into(), AMQPValue::LongLongInt(MAX_UNROUTED_MESSAGES));
+    arguments.insert("x-max-length-bytes".into(), AMQPValue::LongLongInt(MAX_UNROUTED_BYTES));
+    arguments
+}
+
 /// Sets a name apart from that of a bus on another exchange.
-pub(super) fn for_exchange(options: &Options, name: &str) -> String {
+fn for_exchange(options: &Options, name: &str) -> String {
     if options.exchange == DEFAULT_EXCHANGE {
         name.to_owned()
     } else {
@@ -132,23 +155,26 @@ pub(super) fn check(options: &Options, subscription: &Subscription) -> Result<()
     let length = Queues::new(options, subscription, Format::Two).of(Lane::Unreadable).len();
     let problem = if length > MAX_NAME {
         format!(
-            "its queue's name would have {length} bytes, and RabbitMQ allows {MAX_NAME}: shorten the channel or the subscription"
+            "its queue's name would have {length} bytes, and RabbitMQ allows {MAX_NAME}: \
+             shorten the channel or the subscription"
         )
     } else if !pattern && channel.split('.').any(is_wildcard) {
         format!(
-            "RabbitMQ would read the `*` or `#` in {channel:?} as a wildcard: rename the channel, or write `pattern(..)`"
+            "RabbitMQ would read the `*` or `#` in {channel:?} as a wildcard: rename the \
+             channel, or write `pattern(..)`"
         )
     } else if pattern
         && channel.split('.').any(|word| !is_wildcard(word) && word.contains(['*', '#', '>']))
     {
         format!(
-            "the pattern {channel:?} would match nothing: on RabbitMQ a wildcard is a whole word between dots, `*` for \
-             one word or `#` for any number, as in `pattern(\"orders.#\")`"
+            "the pattern {channel:?} would match nothing: on RabbitMQ a wildcard is a whole word \
+             between dots, `*` for one word or `#` for any number, as in \
+             `pattern(\"orders.#\")`"
         )
     } else {
         return Ok(());
     };
-    Err(problem.into())
+    Err(BrokerError::invalid(problem).into())
 }
 
 #[cfg(test)]
@@ -160,7 +186,8 @@ mod tests {
 
     #[test]
     fn distinct_subscriptions_get_distinct_queues() {
-        let (mut rng, mut seen) = (fastrand::Rng::with_seed(18), HashMap::new());
+        let mut rng = fastrand::Rng::with_seed(18);
+        let mut seen = HashMap::new();
         for _ in 0..5000 {
             let mut name =
                 || &*(noise(&mut rng, ":@%3A\n", 1..3) + ["", ":retry"][rng.usize(..2)]).leak();

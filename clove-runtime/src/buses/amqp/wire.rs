@@ -6,7 +6,7 @@ use bytes::Bytes;
 use lapin::BasicProperties;
 use lapin::types::{AMQPValue, FieldTable, ShortString};
 
-use super::sender::Envelope;
+use super::sender::Publish;
 use crate::adapter::{Outgoing, Subscription};
 use crate::buses::shared::envelope;
 use crate::{Headers, Message};
@@ -21,12 +21,13 @@ fn is_the_brokers(name: &str) -> bool {
         || ["x-first-death-", "x-last-death-"].iter().any(|prefix| name.starts_with(prefix))
 }
 
-pub(super) fn outgoing(exchange: &str, message: &Outgoing) -> Result<Envelope, String> {
+pub(super) fn outgoing(exchange: &str, message: &Outgoing) -> Result<Publish, String> {
     let short = |what, text: &str| {
         ShortString::try_new(text)
             .map_err(|_| format!("RabbitMQ allows 255 bytes in {what}, not {}", text.len()))
     };
-    let (now, mut table) = (SystemTime::now(), FieldTable::default());
+    let now = SystemTime::now();
+    let mut table = FieldTable::default();
     for (name, value) in message.headers() {
         if is_the_brokers(name) {
             return Err(format!(
@@ -52,7 +53,7 @@ pub(super) fn outgoing(exchange: &str, message: &Outgoing) -> Result<Envelope, S
     if let Some(content_type) = message.content_type() {
         properties = properties.with_content_type(short("a content type", content_type)?);
     }
-    Ok(Envelope {
+    Ok(Publish {
         exchange: short("an exchange's name", exchange)?,
         key: short("a channel's name", message.channel())?,
         body: message.body().clone(),
@@ -100,16 +101,14 @@ fn last_death(properties: &BasicProperties) -> Option<serde_json::Value> {
     as_json(properties.headers().as_ref()?.inner().get("x-death")?).get(0).cloned()
 }
 
-/// Which delivery this is, from 1. Only a quorum queue counts; on another, any repeat may be the last.
-pub(super) fn delivery_number(redelivered: bool, properties: &BasicProperties) -> Option<u32> {
+/// Which delivery this is, from 1. Only a quorum queue counts beyond 2.
+pub(super) fn delivery_count(redelivered: bool, properties: &BasicProperties) -> u32 {
     if !redelivered {
-        return Some(1);
+        return 1;
     }
-    let fields = properties.headers().as_ref()?.inner();
-    let earlier = ["x-delivery-count", "x-acquired-count"]
-        .iter()
-        .find_map(|name| as_text(fields.get(*name)?)?.parse::<u32>().ok());
-    earlier.map(|earlier| earlier.saturating_add(1))
+    let read = |name| as_text(properties.headers().as_ref()?.inner().get(name)?)?.parse().ok();
+    let earlier: Option<u32> = read("x-delivery-count").or_else(|| read("x-acquired-count"));
+    earlier.unwrap_or(1).saturating_add(1)
 }
 
 /// The original's properties with `headers`. A header that is unchanged keeps its type and its bytes.

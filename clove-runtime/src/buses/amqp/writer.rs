@@ -4,17 +4,17 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
+use lapin::BasicProperties;
 use tokio::time::{Instant, timeout, timeout_at};
 
+use super::error::Refusal;
 use super::link::Link;
-use super::sender::{Answer, Envelope, Sender};
+use super::sender::{Answer, Publish, Sender};
 use crate::buses::shared::Reconnecting;
-use crate::{Error, Result};
+use crate::{BrokerError, Error, Result};
 
 /// A channel that a queue refuses is replaced once it is this old.
 const SHORTEST_USE: Duration = Duration::from_secs(1);
-const REFUSED: &str = "RabbitMQ refused it: the queue is full or unavailable";
-const NO_QUEUE: &str = "no queue takes";
 
 pub(super) struct Writer {
     link: Link,
@@ -48,33 +48,50 @@ impl Writer {
         &self,
         deadline: Instant,
         sender: &Sender,
-        envelope: Envelope,
+        message: Publish,
     ) -> Result<Answer> {
-        let sent = timeout_at(deadline, sender.send(envelope)).await;
-        let answer = sent.map_err(|_| self.give_up(sender))??;
+        let sent = timeout_at(deadline, sender.send(message)).await;
+        let answer = sent.map_err(|_| self.timed_out(sender))??;
         self.replace_if_refused(sender, &answer);
         Ok(answer)
     }
 
     /// Returns once a queue has the message.
-    pub(super) async fn store(&self, envelope: Envelope) -> Result<()> {
+    pub(super) async fn store(&self, message: Publish) -> Result<()> {
         let sender = self.open().await?;
-        let key = envelope.key.clone();
-        let mut sending = pin!(sender.send(envelope));
+        let key = message.key.clone();
+        let mut sending = pin!(sender.send(message));
         let answer = loop {
             match timeout(self.link.timeout, &mut sending).await {
                 Ok(answer) => break answer?,
                 // It arrives when the block ends, and so would any repeat of it.
                 Err(_) if self.link.is_blocked() => {}
-                Err(_) => return Err(self.give_up(&sender)),
+                Err(_) => return Err(self.timed_out(&sender)),
             }
         };
         self.replace_if_refused(&sender, &answer);
-        match answer {
-            Answer::Stored => Ok(()),
-            Answer::Unrouted(_) => Err(format!("{NO_QUEUE} {:?}", key.as_str()).into()),
-            Answer::Refused => Err(REFUSED.into()),
-        }
+        let refusal = match answer {
+            Answer::Stored => return Ok(()),
+            Answer::Unrouted(_) => Refusal::NoRoute,
+            Answer::Refused => Refusal::Nack,
+        };
+        let refused = format!("RabbitMQ refused a message for {:?}", key.as_str());
+        Err(BrokerError::refused(refused).with_source(refusal).into())
+    }
+
+    /// Like [`store`](Self::store), but fails at once during a memory or disk alarm.
+    pub(super) async fn store_unless_blocked(&self, message: Publish) -> Result<()> {
+        self.check_writable().await?;
+        let stored = self.link.unless_blocked(self.store(message)).await;
+        stored.unwrap_or_else(|| Err(self.link.no_answer()))
+    }
+
+    /// Fails during an alarm, which RabbitMQ tells a connection of only when that publishes. A real
+    /// message would be stuck on its way until the alarm ends, and arrive as a duplicate.
+    pub(super) async fn check_writable(&self) -> Result<()> {
+        let writing = self.store(Publish::empty("", BasicProperties::default()));
+        self.link.unless_blocked(writing).await.transpose()?;
+        self.link.check_unblocked()
     }
 
     /// When a length limit is lifted, RabbitMQ goes on refusing the channels that it had told of it.
@@ -85,18 +102,8 @@ impl Writer {
     }
 
     /// Later messages get a new channel. Those that wait on this one keep it until they are done.
-    fn give_up(&self, sender: &Sender) -> Error {
+    fn timed_out(&self, sender: &Sender) -> Error {
         self.sender.forget_if(|current| std::ptr::eq(current, sender));
         self.link.no_answer()
     }
-}
-
-/// Whether [`Writer::store`] failed because the queue would not take the message.
-pub(super) fn is_refused(error: &Error) -> bool {
-    error.to_string() == REFUSED
-}
-
-/// Whether [`Writer::store`] failed for lack of a queue or a binding.
-pub(super) fn is_unrouted(error: &Error) -> bool {
-    error.to_string().starts_with(NO_QUEUE)
 }
