@@ -90,11 +90,6 @@ pub trait Bus: Send + Sync + Sized + 'static {
         }
     }
 
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn system(&self) -> &'static str { "" } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn has_headers(&self) -> bool { true } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn visit_dead_letters(&self, _: &[Subscription], _: super::Decide<'_>) -> impl Future<Output = Result<bool>> + Send { async { Ok(Default::default()) } } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn counts(&self, _: &Subscription) -> impl Future<Output = Result<super::Counts>> + Send { async { Ok(Default::default()) } } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn inspect(&self, _: &Subscription) -> impl Future<Output = Result<()>> + Send { async { Ok(Default::default()) } } // TEMPORARY
     /// Hides the adapter's type, so that the arms of a `match` can return different ones.
     fn boxed(self) -> BoxBus {
         BoxBus::new(self)

@@ -13,12 +13,10 @@ mod features;
 mod io_thread;
 #[cfg(feature = "dead-letters")]
 pub(crate) mod paging;
-mod temporary;
 #[cfg(any(feature = "amqp", feature = "nats", feature = "redis"))]
 mod tls;
 mod topic;
-mod wrapper; // TEMPORARY
-pub use temporary::*; // TEMPORARY
+mod wrapper;
 
 pub use admin::{Admin, Counts, Cursor};
 pub use boxed::BoxBus;

@@ -147,11 +147,6 @@ pub trait Source: Send + Sync + Sized + 'static {
         async { Ok(()) }
     }
 
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn lease(&self) -> Option<Duration> { None } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn release_old(&self, _: &[Self::Receipt]) -> impl Future<Output = Result<()>> + Send { async { Ok(Default::default()) } } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn pause(&self, _: &Inbox<Self::Receipt>) -> impl Future<Output = Result<()>> + Send { async { Ok(Default::default()) } } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn set_aside(&self, _: &Delivery<Self::Receipt>) -> impl Future<Output = Result<()>> + Send { async { Ok(Default::default()) } } // TEMPORARY
-    #[rustfmt::skip] #[allow(missing_docs, clippy::all)]    fn read_suspect(&self, _: &Inbox<Self::Receipt>) -> impl Future<Output = Result<bool>> + Send { async { Ok(Default::default()) } } // TEMPORARY
     /// Hides the source's type, for a bus's `subscribe` to return.
     fn boxed(self) -> BoxSource {
         BoxSource {

@@ -32,11 +32,6 @@ pub(crate) fn copy(message: &Message, headers: &Headers) -> Headers {
     headers
 }
 
-// TEMPORARY
-pub(crate) fn copy_old(message: &Message, _failures: u32) -> Headers {
-    copy(message, message.headers())
-}
-
 /// The headers of a dead letter. It gets an id of its own.
 pub(crate) fn dead_copy(message: &Message, reason: &str, failures: u32) -> Headers {
     let verdict = [
