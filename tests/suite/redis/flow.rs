@@ -17,7 +17,8 @@ async fn a_replica_that_has_lost_the_lock_unawares_takes_no_entry() {
     let redis = Redis::start().await;
     let app = start_on(&redis, Tuning::patient().redis(), ORDERED).await;
     publish(&app, "accounts", [Job::new(0)]).await;
-    wait_until_settled(&app).await;
+    app.ctx().journal.wait_for_success(0).await;
+    redis.wait_until_acked("accounts", "ordered").await;
 
     redis.call::<()>(&format!("DEL {LOCK}")).await;
     redis.call::<()>(&format!("ZADD {LOCK} inf abc:1:other")).await;
@@ -138,4 +139,19 @@ async fn applications_that_share_a_bus_are_separate_consumers() {
     let mut pending = redis.pending(CHANNEL, "email").await;
     pending.sort();
     assert_eq!(pending, [("me".to_owned(), 1), ("me-2".to_owned(), 1)]);
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_lock_that_is_lost_during_the_quarantine_ends_the_turn() {
+    let redis = Redis::start().await;
+    let app = start_on(&redis, Tuning::patient().redis(), ORDERED).await;
+    app.ctx().journal.pause(true);
+    redis.add("{accounts}:ordered:quarantine", &["d", "{}"]).await;
+    app.ctx().journal.wait_for_runs(1).await;
+
+    redis.call::<()>(&format!("ZADD {LOCK} inf abc:1:other")).await;
+    redis.call::<()>(&format!("ZREMRANGEBYRANK {LOCK} 0 0")).await;
+    app.ctx().journal.pause(false);
+    wait_for_state(&app, State::Standby).await;
 }

@@ -37,6 +37,8 @@ pub(super) struct StreamSource {
     first_connection: Mutex<Option<Connection>>,
     /// Redis refused the last read, so only one that works shows that the subscription is well.
     was_refused: AtomicBool,
+    /// Fails `read`, which ends the turn sooner than the next renewal would.
+    lock_lost: Notify,
 }
 
 impl StreamSource {
@@ -53,6 +55,7 @@ impl StreamSource {
             quarantine: Quarantine::default(),
             first_connection: Mutex::new(Some(connection)),
             was_refused: AtomicBool::new(false),
+            lock_lost: Notify::new(),
             bus,
             group,
         })
@@ -87,6 +90,9 @@ impl StreamSource {
             biased;
             failure = reading => Ok(failure?),
             failure = self.delayed.keep_promoting(&self.group, inbox) => Ok(failure?),
+            () = self.lock_lost.notified() => {
+                Err(BrokerError::refused("this replica has lost the subscription's lock").into())
+            }
             failure = self.keep_scanning(inbox, &claimable) => failure,
             failure = self.group.link().server().replaced(address.as_ref()) => Err(failure.into()),
         }
@@ -232,7 +238,11 @@ impl Source for StreamSource {
     }
 
     async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
-        Ok(self.quarantine.read(&self.pending, limit).await?)
+        let read = self.quarantine.read(&self.pending, limit).await;
+        if read.as_ref().is_err_and(|error| error.code() == Some("LOCKLOST")) {
+            self.lock_lost.notify_waiters();
+        }
+        Ok(read?)
     }
 
     async fn lock(&self) -> Result<bool> {
