@@ -27,7 +27,9 @@ async fn a_pause_reaches_every_replica_and_outlives_them(broker: Broker) {
     let second = start(connect(&broker).await, &["jobs/delayed"]).await;
     wait_for_state(&second, State::Paused).await;
     eventually("the retry to come due, and to wait with the rest", async || {
-        second.status().await.unwrap()[0].counts.backlog == Some(10)
+        let counts = second.status().await.unwrap()[0].counts;
+        // Redis 6.2 cannot count a backlog, and RabbitMQ cannot count what is delayed.
+        counts.backlog.map_or(counts.delayed == Some(0), |backlog| backlog == 10)
     })
     .await;
     first.shutdown().await;
