@@ -172,3 +172,18 @@ async fn a_failure_to_connect_says_what_kind_it_is() {
         assert_eq!(error.find().map(BrokerError::kind), Some(kind), "{error}");
     }
 }
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn only_a_pause_or_a_lock_needs_the_stream_of_states() {
+    let user = r#"user: app, password: secret, permissions: { publish: { deny: "$JS.API.STREAM.MSG.GET.CLOVE-STATE" } }"#;
+    let nats = Nats::with_config(&format!("authorization {{ users: [{{ {user} }}] }}")).await;
+    let url = nats.url().replace("//", "//app:secret@");
+    let connect =
+        async |declare| JetStream::builder().declare(declare).connect(&url).await.unwrap();
+    start(connect(true).await, &["jobs/billing"]).await.shutdown().await;
+    let app = start(connect(false).await, &["jobs/billing"]).await;
+    works(&app, "orders.created", 0).await;
+    assert_contains!(app.pause("jobs/billing").await.unwrap_err(), "CLOVE-STATE", "declare(true)");
+    assert_contains!(boot_error(connect(false).await, "jobs/ordered").await, "CLOVE-STATE");
+}

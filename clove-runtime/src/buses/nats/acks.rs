@@ -56,19 +56,23 @@ pub(super) async fn send(
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Metadata {
     pub(super) deliveries: u32,
+    /// In the stream.
     pub(super) sequence: u64,
+    /// Counts all of the consumer's deliveries.
+    pub(super) consumer_sequence: u64,
     /// On the server's clock, since 1970.
     pub(super) stored: Duration,
 }
 
 impl Metadata {
-    /// `$JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<deliveries>.<sequence>.<_>.<nanoseconds>.<_>[..]`
+    /// `$JS.ACK.[<domain>.<account>.]<stream>.<consumer>.<deliveries>.<sequence>.<consumer sequence>.<nanoseconds>.<_>[..]`
     pub(super) fn parse(subject: &str) -> Option<Self> {
         let mut numbers = tokens(subject).skip(2).map(str::parse::<u64>);
         Some(Self {
             deliveries: numbers.next()?.ok()?.try_into().unwrap_or(u32::MAX),
             sequence: numbers.next()?.ok()?,
-            stored: Duration::from_nanos(numbers.nth(1)?.ok()?),
+            consumer_sequence: numbers.next()?.ok()?,
+            stored: Duration::from_nanos(numbers.next()?.ok()?),
         })
     }
 }
@@ -86,7 +90,12 @@ mod tests {
 
     #[test]
     fn reads_both_forms_of_ack_subject() {
-        let expected = Metadata { deliveries: 2, sequence: 7, stored: Duration::from_nanos(99) };
+        let expected = Metadata {
+            deliveries: 2,
+            sequence: 7,
+            consumer_sequence: 5,
+            stored: Duration::from_nanos(99),
+        };
         assert_eq!(Metadata::parse("$JS.ACK.s.c.2.7.5.99.0"), Some(expected));
         assert_eq!(Metadata::parse("$JS.ACK._.hash.s.c.2.7.5.99.0.token"), Some(expected));
         assert_eq!(Metadata::parse("$JS.ACK.s.c.2"), None);

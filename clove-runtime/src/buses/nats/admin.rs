@@ -6,10 +6,10 @@ use futures_util::future::try_join_all;
 
 use super::api::Api;
 use super::consumers::{ConsumerInfo, Consumers};
-use super::names::{BODY_STREAM, DEAD_STREAM, LANES, Lane, Names, RETRY_STREAM};
+use super::names::{BODY_STREAM, DEAD_STREAM, LANES, Lane, Names, RETRY_STREAM, STATE_STREAM};
 use super::store::{self, Body, Stored};
 use super::streams::{StreamInfo, Streams};
-use super::{settings, wire};
+use super::{settings, state, wire};
 use crate::adapter::{Admin, BoxFuture, Counts, Cursor, Subscription};
 use crate::buses::shared::envelope;
 use crate::{DeadLetter, Message, Result};
@@ -66,11 +66,23 @@ impl Admin for JetStreamAdmin {
         })
     }
 
+    fn set_paused<'a>(
+        &'a self,
+        subscription: &'a Subscription,
+        is_paused: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        let names = Names::new(self.0.options(), subscription);
+        Box::pin(async move { state::set_paused(&self.0, &names, is_paused).await })
+    }
+
     fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {
         Box::pin(async {
             let names = Names::new(self.0.options(), subscription);
             let consumers = Consumers::new(&self.0, &names);
             self.0.check_own().await?;
+            if subscription.exclusive {
+                self.0.existing_named(STATE_STREAM).await?;
+            }
             if let Some(stream) = self.0.existing(&names.filter).await? {
                 settings::check_stream(&stream, self.0.options())?;
                 consumers.existing(stream.name(), Lane::Main).await?;

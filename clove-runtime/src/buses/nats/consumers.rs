@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use async_nats::Subject;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -16,15 +17,19 @@ use crate::{BrokerErrorKind, Result};
 #[derive(Deserialize)]
 pub(super) struct ConsumerInfo {
     pub(super) name: String,
+    stream_name: String,
     pub(super) config: Value,
     pub(super) delivered: Sequence,
     pub(super) ack_floor: Sequence,
     pub(super) num_pending: u64,
     pub(super) num_ack_pending: u64,
+    /// Open pull requests.
+    pub(super) num_waiting: u64,
 }
 
 #[derive(Deserialize)]
 pub(super) struct Sequence {
+    pub(super) consumer_seq: u64,
     pub(super) stream_seq: u64,
 }
 
@@ -60,6 +65,12 @@ impl ConsumerInfo {
 
     pub(super) fn ack_wait(&self) -> Option<Duration> {
         self.config["ack_wait"].as_u64().map(Duration::from_nanos)
+    }
+
+    /// An ack subject for a message that was delivered elsewhere. The server goes by the stream's sequence.
+    pub(super) fn ack_subject(&self, sequence: u64) -> Subject {
+        let Self { stream_name, name, delivered, .. } = self;
+        format!("$JS.ACK.{stream_name}.{name}.1.{sequence}.{}.0.0", delivered.consumer_seq).into()
     }
 
     /// The subjects that it reads.

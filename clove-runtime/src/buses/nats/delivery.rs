@@ -23,11 +23,15 @@ pub(super) struct Receipt {
     pub(super) ack_subject: Subject,
     pub(super) metadata: Metadata,
     pub(super) body_kept_at: Option<u64>,
+    /// A delayed publish, on its way from the main lane to the delayed one.
+    pub(super) is_postponed: bool,
 }
 
 /// Messages that arrived together on one lane.
 pub(super) struct Batch {
     pub(super) deliveries: Vec<Delivery<Receipt>>,
+    /// Delayed publishes, each with its whole delay.
+    pub(super) delayed: Vec<(Delivery<Receipt>, Duration)>,
     /// Copies whose kept body has been deleted.
     pub(super) without_body: Vec<Delivery<Receipt>>,
     /// An error if a kept body could not be fetched. Its copy has gone back to the consumer.
@@ -37,13 +41,20 @@ pub(super) struct Batch {
 impl Batch {
     pub(super) async fn read(topology: &Topology, lane: Lane, messages: Vec<Received>) -> Self {
         let deliveries = Vec::with_capacity(messages.len());
-        let mut batch = Self { deliveries, without_body: Vec::new(), outcome: Ok(()) };
+        let mut batch =
+            Self { deliveries, delayed: Vec::new(), without_body: Vec::new(), outcome: Ok(()) };
         let mut unread = Vec::new();
         for Received { subject, ack_subject, metadata, headers, body } in messages {
-            let mut receipt = Receipt { lane, ack_subject, metadata, body_kept_at: None };
+            let mut receipt =
+                Receipt { lane, ack_subject, metadata, body_kept_at: None, is_postponed: false };
             if lane == Lane::Main {
+                let delay = wire::delay(&headers);
+                receipt.is_postponed = delay.is_some();
                 let message = original(topology, &subject, metadata, body, headers);
-                batch.deliveries.push(Delivery { message, receipt });
+                match delay {
+                    Some(delay) => batch.delayed.push((Delivery { message, receipt }, delay)),
+                    None => batch.deliveries.push(Delivery { message, receipt }),
+                }
                 continue;
             }
             receipt.body_kept_at = wire::kept_at(&headers);
@@ -106,7 +117,7 @@ pub(super) async fn move_to(
     delivery: &Delivery<Receipt>,
     headers: Headers,
 ) -> Result<()> {
-    let Receipt { lane, metadata, ack_subject, body_kept_at } = &delivery.receipt;
+    let Receipt { lane, metadata, ack_subject, body_kept_at, .. } = &delivery.receipt;
     let body = Body { bytes: delivery.message.body().clone(), kept_at: *body_kept_at };
     let id = copy_id(subject, *lane, *metadata);
     if let Err(error) = store::copy(topology.api(), subject, headers, &body, &id).await {

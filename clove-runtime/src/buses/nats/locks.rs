@@ -18,6 +18,7 @@ use crate::{Error, Result};
 
 /// Has one message for each stream that is being changed.
 pub(super) const LOCK_STREAM: &str = "CLOVE-LOCKS";
+pub(super) const EXPECTED_SEQUENCE: &str = "Nats-Expected-Last-Subject-Sequence";
 const LOCK_ROOT: &str = "_CLOVE.locks";
 /// How long a process that dies keeps its lock.
 const LEASE: Duration = Duration::from_secs(4);
@@ -53,7 +54,7 @@ pub(super) async fn exclusively(
 async fn acquire(api: &Api, stream: &str) -> Result<u64> {
     let subject = format!("{LOCK_ROOT}.{stream}");
     let mut only_if_free = HeaderMap::new();
-    only_if_free.insert("Nats-Expected-Last-Subject-Sequence", "0");
+    only_if_free.insert(EXPECTED_SEQUENCE, "0");
     let deadline = api.deadline() + LEASE;
     loop {
         let headers = Some(only_if_free.clone());
@@ -61,7 +62,7 @@ async fn acquire(api: &Api, stream: &str) -> Result<u64> {
             Ok(sequence) => return Ok(sequence),
             Err(error) => error,
         };
-        if !(is_held(&error) || error::is_transient(&error)) || Instant::now() > deadline {
+        if !(is_conflict(&error) || error::is_transient(&error)) || Instant::now() > deadline {
             let doing = format!("the stream {stream:?} cannot be locked by a publish to {subject}");
             return Err(error.context(doing));
         }
@@ -69,7 +70,8 @@ async fn acquire(api: &Api, stream: &str) -> Result<u64> {
     }
 }
 
-fn is_held(error: &Error) -> bool {
+/// Whether a write with [`EXPECTED_SEQUENCE`] lost to another.
+pub(super) fn is_conflict(error: &Error) -> bool {
     use error::{SUBJECT_IN_PROCESS, WRONG_LAST_SEQUENCE, WRONG_LAST_SEQUENCE_IN_PROCESS};
     matches!(
         error::code(error),

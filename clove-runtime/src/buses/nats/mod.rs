@@ -18,12 +18,14 @@ mod error;
 mod history;
 mod locks;
 mod names;
+mod order;
 mod publish;
 mod pull;
 mod reader;
 mod rescue;
 mod settings;
 mod source;
+mod state;
 mod store;
 mod streams;
 mod subjects;
@@ -133,7 +135,14 @@ impl Bus for JetStream {
 
     fn features(&self) -> Features {
         let admin = JetStreamAdmin(Arc::clone(&self.0.streams));
-        Features::default().system("nats").durable().admin(admin)
+        Features::default()
+            .system("nats")
+            .durable()
+            .admin(admin)
+            .delays(true)
+            .lock(true)
+            .ordering(true)
+            .pause(true)
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {

@@ -9,6 +9,8 @@ use crate::buses::shared::stable_hash;
 pub(super) const RETRY_STREAM: &str = "CLOVE-RETRY";
 pub(super) const DEAD_STREAM: &str = "CLOVE-DEAD";
 pub(super) const BODY_STREAM: &str = "CLOVE-BODIES";
+pub(super) const STATE_STREAM: &str = "CLOVE-STATE";
+pub(super) const STATE_ROOT: &str = "_CLOVE.state";
 pub(super) const BODY_ROOT: &str = "_CLOVE.bodies";
 pub(super) const RETRY_ROOT: &str = "_CLOVE.retry";
 pub(super) const DEAD_ROOT: &str = "_CLOVE.dead";
@@ -130,6 +132,14 @@ impl Names {
             Lane::Main => self.filter.clone(),
             _ => format!("{RETRY_ROOT}.{}", self.consumer(lane)),
         }
+    }
+
+    pub(super) fn paused(&self) -> String {
+        format!("{STATE_ROOT}.{}.paused", self.base)
+    }
+
+    pub(super) fn lock(&self) -> String {
+        format!("{STATE_ROOT}.{}.lock", self.base)
     }
 
     pub(super) fn dead(&self) -> String {

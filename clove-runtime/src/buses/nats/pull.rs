@@ -24,6 +24,14 @@ const SUBJECT_BYTES: usize = 4096;
 /// On the status that ends a request: how many of its messages and bytes never came.
 const UNSENT: &str = "Nats-Pending-Messages";
 const UNSENT_BYTES: &str = "Nats-Pending-Bytes";
+/// A request cannot be cancelled. Unsubscribing from one that is being served can drop a message until
+/// its `ack_wait`, and makes NATS 2.9 repeat one. So while messages flow, requests last only this long,
+/// and are left to end by themselves.
+const SHORT_WAIT: Duration = Duration::from_millis(100);
+/// With no message for this long, requests last longer, to spare the server.
+const IDLE_AFTER: Duration = Duration::from_secs(2);
+/// How long after a request has expired the server is asked about it.
+const GRACE: Duration = Duration::from_millis(25);
 const FORGET_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What an operator has limited a consumer's requests to.
@@ -81,8 +89,12 @@ pub(super) struct Pull {
     /// How many more messages the open requests may bring.
     requested: usize,
     latest_batch: usize,
-    /// When they must all have ended.
-    deadline: Instant,
+    /// When the last of them expires.
+    expires_at: Instant,
+    /// When the latest request should have ended.
+    overdue_at: Instant,
+    /// When the first request was made, or the latest message came.
+    active_at: Option<Instant>,
 }
 
 impl Pull {
@@ -103,7 +115,9 @@ impl Pull {
             message_size: None,
             requested: 0,
             latest_batch: 0,
-            deadline: Instant::now(),
+            expires_at: Instant::now(),
+            overdue_at: Instant::now(),
+            active_at: None,
         })
     }
 
@@ -121,6 +135,12 @@ impl Pull {
     /// A second request keeps the server busy while the first is read. A consumer takes only so many.
     pub(super) fn may_request(&self) -> bool {
         self.requested <= self.latest_batch
+    }
+
+    /// How long a request should wait, for a reader that may have to stop at any time.
+    pub(super) fn suitable_wait(&mut self) -> Duration {
+        let is_idle = self.active_at.get_or_insert_with(Instant::now).elapsed() > IDLE_AFTER;
+        if is_idle { self.api.timeout() } else { SHORT_WAIT }
     }
 
     /// Requests up to `count` messages, for as long as `wait`.
@@ -144,38 +164,64 @@ impl Pull {
         with_timeout(self.api.timeout(), sending.map_err(error::client_closed)).await?;
         self.requested += batch;
         self.latest_batch = batch;
-        self.deadline = Instant::now() + wait + self.api.timeout();
+        self.expires_at = self.expires_at.max(Instant::now() + wait);
+        let allowed = if wait.is_zero() { self.api.timeout() } else { wait + GRACE };
+        self.overdue_at = Instant::now() + allowed;
         Ok(())
     }
 
     /// Waits for a message or for the end of a request, and returns all that have come. Safe to cancel.
     pub(super) async fn receive(&mut self) -> Result<Vec<Received>> {
-        let mut next = match self.requested {
-            0 => self.replies.next().await,
-            _ => timeout_at(self.deadline, self.replies.next())
-                .await
-                .map_err(|_| BrokerError::unknown("NATS did not answer a pull in time"))?,
+        let Some(mut message) = self.next_reply().await? else {
+            self.requested = 0;
+            return Ok(Vec::new());
         };
         let mut messages = Vec::new();
         loop {
-            let message =
-                next.ok_or_else(|| BrokerError::not_sent("the connection to NATS is closed"))?;
             if message.reply.is_none() {
                 return self.ended(&message, messages);
             }
             self.requested = self.requested.saturating_sub(1);
             if messages.is_empty() {
+                self.active_at = Some(Instant::now());
                 self.message_size = self.message_size.map(|size| size / 2);
             }
             self.message_size = self.message_size.max(Some(message.length + SUBJECT_BYTES));
             let unknown_form =
                 || error::invalid("JetStream sent an ack subject of an unknown form");
             messages.push(Received::new(message).ok_or_else(unknown_form)?);
-            next = self.replies.next().now_or_never().flatten();
-            if next.is_none() {
-                return Ok(messages);
+            let Some(ready) = self.ready_reply() else { return Ok(messages) };
+            message = ready;
+        }
+    }
+
+    /// `None` if the open requests have ended with no status, as on NATS 2.9 when a message arrives
+    /// just as one expires.
+    async fn next_reply(&mut self) -> Result<Option<Message>> {
+        let reply = match self.requested {
+            0 => Ok(self.replies.next().await),
+            _ => timeout_at(self.overdue_at, self.replies.next()).await,
+        };
+        match reply {
+            Ok(Some(message)) => Ok(Some(message)),
+            Ok(None) => Err(BrokerError::not_sent("the connection to NATS is closed").into()),
+            Err(_) => {
+                // On a slow link, the answer comes behind whatever is still on its way.
+                self.ping_consumer().await?;
+                Ok(self.ready_reply())
             }
         }
+    }
+
+    fn ready_reply(&mut self) -> Option<Message> {
+        self.replies.next().now_or_never().flatten()
+    }
+
+    async fn ping_consumer(&self) -> Result<()> {
+        self.api
+            .call::<IgnoredAny>(&format!("CONSUMER.INFO.{}", self.consumer), None)
+            .await
+            .map(drop)
     }
 
     /// An error would lose `messages`, so with any it is left for the next request to find.
@@ -200,47 +246,49 @@ impl Pull {
         Err(BrokerError::refused(format_args!("JetStream ended a pull: {cause}")).into())
     }
 
-    /// Takes up to `limit` messages that the consumer has now, and waits for no more.
-    pub(super) async fn take_available(mut self, limit: usize) -> Result<Vec<Received>> {
-        let mut messages = Vec::new();
-        let taking = async {
-            while messages.len() < limit {
-                let before = messages.len();
-                self.request(limit - before, Duration::ZERO).await?;
-                while self.requested > 0 {
-                    messages.extend(self.receive().await?);
-                }
-                if messages.len() == before {
-                    break;
-                }
+    /// Fills `messages` up to `limit` with what the consumer has now, and waits for no more. They stay
+    /// there after an error.
+    pub(super) async fn take_available(
+        &mut self,
+        limit: usize,
+        messages: &mut Vec<Received>,
+    ) -> Result<()> {
+        while messages.len() < limit {
+            let before = messages.len();
+            self.request(limit - before, Duration::ZERO).await?;
+            while self.requested > 0 {
+                messages.extend(self.receive().await?);
             }
-            Ok(())
-        };
-        let taken: Result<()> = taking.await;
-        messages.extend(self.close().await);
-        if messages.is_empty() {
-            taken?;
+            if messages.len() == before {
+                break;
+            }
         }
-        Ok(messages)
+        Ok(())
     }
 
     /// Ends the open requests, and returns what they had been sent.
     pub(super) async fn close(&mut self) -> Vec<Received> {
-        let is_connected = self.api.check_connected().is_ok();
-        let limit = if is_connected { self.api.timeout() } else { Duration::ZERO };
         let mut messages = Vec::new();
+        let mut is_connected = self.api.check_connected().is_ok();
+        while is_connected && self.requested > 0 && self.expires_at <= Instant::now() + SHORT_WAIT {
+            match self.receive().await {
+                Ok(more) => messages.extend(more),
+                Err(_) => is_connected = false,
+            }
+        }
+        let is_open = self.expires_at > Instant::now();
+        let limit = if is_connected { self.api.timeout() } else { Duration::ZERO };
         let draining = async {
             let _ = self.replies.drain().await;
             while let Some(message) = self.replies.next().await {
                 messages.extend(Received::new(message));
             }
         };
-        if timeout(limit, draining).await.is_ok() && is_connected && self.requested > 0 {
+        if timeout(limit, draining).await.is_ok() && is_connected && is_open {
             // This makes the server forget the requests. Otherwise NATS 2.9 offers them the next NAKed
-            // message, which then waits out `ack_wait`, and repeats another. A consumer that has no
-            // leader does not answer, and has no request to forget.
-            let operation = format!("CONSUMER.INFO.{}", self.consumer);
-            let _ = timeout(FORGET_TIMEOUT, self.api.call::<IgnoredAny>(&operation, None)).await;
+            // message, which then waits out `ack_wait`, and repeats another.
+            // A consumer that has no leader does not answer, and has no requests.
+            let _ = timeout(FORGET_TIMEOUT, self.ping_consumer()).await;
         }
         messages
     }

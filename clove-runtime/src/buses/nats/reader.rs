@@ -1,5 +1,6 @@
 //! Reads a subscription's consumers, and watches over them.
 
+use std::collections::BTreeMap;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -10,15 +11,16 @@ use parking_lot::Mutex;
 use tokio::sync::SetOnce;
 use tokio::time::{Instant, sleep};
 
-use super::acks::{self, ACK};
+use super::acks::{self, ACK, NAK};
 use super::api::Api;
 use super::delivery::{BODY_DELETED, Batch, Receipt};
 use super::names::{LANES, Lane};
+use super::order::Progress;
 use super::pull::{Pull, Received};
 use super::rescue::Rescue;
 use super::timers::Timers;
 use super::topology::Topology;
-use super::{error, sweep};
+use super::{error, state, sweep};
 use crate::adapter::{HealthGuard, Inbox};
 use crate::buses::shared::with_timeout;
 use crate::{BrokerError, BrokerErrorKind, Error, Result};
@@ -31,6 +33,8 @@ pub(super) struct Reader {
     topology: Arc<Topology>,
     timers: Timers,
     rescue: Rescue,
+    /// On the main lane, if the subscription is ordered.
+    order: Progress,
     /// Held from the boot until the first read.
     reserved: Mutex<Vec<Subscriber>>,
 }
@@ -41,6 +45,7 @@ impl Reader {
             reserved: Mutex::new(reserve_subscribers(topology.api()).await?),
             timers: Timers::new(Arc::clone(&topology)),
             rescue: Rescue::default(),
+            order: Progress::default(),
             topology,
         })
     }
@@ -51,6 +56,10 @@ impl Reader {
         self.topology.redeclare_soon();
         let _ = self.close().await;
         outcome
+    }
+
+    pub(super) fn begin_turn(&self) {
+        self.order.begin_turn();
     }
 
     /// Releases the waiting retries that this process was looking at.
@@ -114,7 +123,7 @@ impl Reader {
                 }
             };
             let pulled = self.pull_until(stop, &mut pull, lane, inbox).await;
-            let pushed = self.push(lane, pull.close().await, inbox).await;
+            let pushed = self.push_next(lane, pull.close().await, inbox).await;
             drop(fetch);
             pulled.and(pushed)?;
             if failure.initialized() {
@@ -132,18 +141,50 @@ impl Reader {
         inbox: &Inbox<Receipt>,
     ) -> Result<()> {
         let mut stop = pin!(stop);
+        if self.is_ordered(lane) && self.order.is_new_turn() {
+            let mut held = BTreeMap::new();
+            let recovered = tokio::select! {
+                () = &mut stop => None,
+                recovered = self.order.recover_main(&self.topology, pull, &mut held) => Some(recovered),
+            };
+            if !matches!(recovered, Some(Ok(()))) {
+                // Some are missing, so the rest must not run.
+                let subjects =
+                    held.into_values().chain(pull.close().await).map(|it| it.ack_subject);
+                let released = acks::send_all(self.topology.api(), subjects.collect(), NAK).await;
+                return recovered.unwrap_or(released);
+            }
+            self.push(lane, held.into_values().collect(), inbox).await?;
+        }
         let mut _reported;
-        let wait = self.topology.api().timeout();
         loop {
             tokio::select! {
                 biased;
                 () = &mut stop => return Ok(()),
                 room = inbox.room(pull.requested()), if pull.may_request() => {
+                    let wait = pull.suitable_wait();
                     pull.request(room, wait).await?;
                 }
-                messages = pull.receive() => _reported = self.push(lane, messages?, inbox).await?,
+                messages = pull.receive() => _reported = self.push_next(lane, messages?, inbox).await?,
             }
         }
+    }
+
+    fn is_ordered(&self, lane: Lane) -> bool {
+        lane == Lane::Main && self.topology.subscription().ordered
+    }
+
+    /// Like `push`, for messages that must follow the ones before if the subscription is ordered.
+    async fn push_next(
+        &self,
+        lane: Lane,
+        messages: Vec<Received>,
+        inbox: &Inbox<Receipt>,
+    ) -> Result<Option<HealthGuard>> {
+        if self.is_ordered(lane) {
+            self.order.advance(&messages)?;
+        }
+        self.push(lane, messages, inbox).await
     }
 
     /// The result keeps a body that could not be fetched in health.
@@ -160,6 +201,10 @@ impl Reader {
         let skipped = messages.extract_if(.., is_skipped).map(|it| it.ack_subject).collect();
         let batch = Batch::read(&self.topology, lane, messages).await;
         inbox.push(batch.deliveries);
+        // The delayed lane has the server's clock, and works out how much of the delay is left.
+        for (delivery, delay) in batch.delayed {
+            inbox.postpone(delivery, delay);
+        }
         for delivery in batch.without_body {
             inbox.reject(delivery, BODY_DELETED);
         }
@@ -186,11 +231,15 @@ impl Reader {
         }
     }
 
-    /// Notices missing consumers, and messages that another process left in the quarantine.
+    /// Notices missing consumers, a pause, and messages that another process left in the quarantine.
     async fn probe(&self, inbox: &Inbox<Receipt>, hinted_at: &mut Option<Instant>) -> Result<()> {
         let topology = &self.topology;
-        let ((), quarantine) =
-            tokio::try_join!(topology.note_progress(), topology.info(Lane::Quarantine))?;
+        let ((), quarantine, is_paused) = tokio::try_join!(
+            topology.note_progress(),
+            topology.info(Lane::Quarantine),
+            state::is_paused(topology.streams(), topology.names())
+        )?;
+        inbox.set_paused(is_paused);
         // An unacked one is running somewhere, or its process has died. Only a pull can tell which.
         let interval = topology.lease().min(QUARANTINE_INTERVAL);
         if quarantine.num_pending + quarantine.num_ack_pending > 0

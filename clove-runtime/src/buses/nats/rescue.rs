@@ -6,6 +6,8 @@
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
+use async_nats::Subject;
+
 use super::acks::Metadata;
 use super::delivery::{self, Receipt};
 use super::names::Lane;
@@ -45,7 +47,7 @@ impl Rescue {
             let (headers, is_readable) = wire::decode_raw(&stored.header_block);
             // The server has replaced any bytes in the subject that are not UTF-8.
             if !is_readable || stored.subject.contains(char::REPLACEMENT_CHARACTER) {
-                replace_with_copy(topology, stored, headers).await?;
+                replace_with_copy(topology, info.ack_subject(after), stored, headers).await?;
             }
             self.checked.store(after, Relaxed);
         }
@@ -53,16 +55,23 @@ impl Rescue {
     }
 }
 
-async fn replace_with_copy(topology: &Topology, stored: Stored, headers: Headers) -> Result<()> {
+async fn replace_with_copy(
+    topology: &Topology,
+    ack_subject: Subject,
+    stored: Stored,
+    headers: Headers,
+) -> Result<()> {
     let lane = Lane::Main;
     let Stored { subject, sequence, time, body, .. } = stored;
-    let metadata = Metadata { deliveries: 1, sequence, stored: wire::parse_time(&time)? };
-    // The server goes by the stream sequence in an ack's subject.
-    let consumer = format!("{}.{}", topology.stream(lane), topology.names().consumer(lane));
-    let ack_subject = format!("$JS.ACK.{consumer}.1.{sequence}.0.0.0").into();
+    let metadata = Metadata {
+        deliveries: 1,
+        sequence,
+        consumer_sequence: 0,
+        stored: wire::parse_time(&time)?,
+    };
     let message = delivery::original(topology, &subject, metadata, body, headers);
     let headers = envelope::copy(&message, message.headers());
-    let receipt = Receipt { lane, ack_subject, metadata, body_kept_at: None };
+    let receipt = Receipt { lane, ack_subject, metadata, body_kept_at: None, is_postponed: false };
     let retry = topology.names().subject(Lane::Retry);
     delivery::move_to(topology, &retry, &Delivery { message, receipt }, headers).await
 }

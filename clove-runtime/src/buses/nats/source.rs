@@ -1,6 +1,7 @@
 //! One subscription: how its verdicts reach JetStream.
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -11,7 +12,10 @@ use tokio::task::JoinSet;
 use super::acks::{self, ACK, IN_PROGRESS, NAK};
 use super::delivery::{self, Batch, Receipt};
 use super::names::{BODY_STREAM, LANES, Lane};
+use super::order::Progress;
+use super::pull::Received;
 use super::reader::Reader;
+use super::state::Lock;
 use super::topology::Topology;
 use super::{error, store, wire};
 use crate::adapter::{Delivery, Inbox, LogLimit, PartialAck, Release, Source, Terms};
@@ -21,6 +25,11 @@ use crate::{Headers, Result};
 pub(super) struct JetStreamSource {
     topology: Arc<Topology>,
     reader: Reader,
+    lock: tokio::sync::Mutex<Lock>,
+    lock_lease: Duration,
+    has_turn: AtomicBool,
+    /// In the quarantine, if the subscription is ordered.
+    quarantine_order: Progress,
     /// Where the connection runs, if that is not among the handlers.
     runtime: Option<Handle>,
     body_deletions: Mutex<JoinSet<()>>,
@@ -30,7 +39,12 @@ pub(super) struct JetStreamSource {
 impl JetStreamSource {
     pub(super) async fn new(topology: Topology, runtime: Option<Handle>) -> Result<Self> {
         let topology = Arc::new(topology);
+        let lock = Lock::new(Arc::clone(&topology));
         Ok(Self {
+            lock_lease: lock.lease(),
+            lock: lock.into(),
+            has_turn: AtomicBool::new(false),
+            quarantine_order: Progress::default(),
             reader: Reader::new(Arc::clone(&topology)).await?,
             topology,
             runtime,
@@ -48,6 +62,30 @@ impl JetStreamSource {
         let headers = envelope::copy(&delivery.message, headers);
         delivery::move_to(&self.topology, &self.topology.names().subject(lane), delivery, headers)
             .await
+    }
+
+    async fn pull_quarantine(&self, limit: usize) -> Result<Vec<Received>> {
+        let order = self.topology.subscription().ordered.then_some(&self.quarantine_order);
+        if let Some(order) = order
+            && order.is_new_turn()
+        {
+            order.recover_quarantine(&self.topology).await?;
+        }
+        let mut pull = self.topology.pull(Lane::Quarantine).await?;
+        let mut messages = Vec::new();
+        let pulled = pull.take_available(limit, &mut messages).await;
+        messages.extend(pull.close().await);
+        if messages.is_empty() {
+            pulled?;
+        }
+        match order {
+            Some(order) if messages.is_empty() => {
+                order.check_complete(&self.topology.info(Lane::Quarantine).await?)?
+            }
+            Some(order) => order.advance(&messages)?,
+            None => {}
+        }
+        Ok(messages)
     }
 
     /// Each lane has a consumer of its own, which can fail alone.
@@ -100,6 +138,7 @@ impl Source for JetStreamSource {
     fn terms(&self) -> Terms {
         let terms = Terms::default()
             .lease(self.topology.lease())
+            .lock_lease(self.lock_lease)
             .release(Release::Counted)
             .max_deliveries(self.topology.options().max_deliveries);
         match &self.runtime {
@@ -127,7 +166,11 @@ impl Source for JetStreamSource {
             return self.copy_to(Lane::Retry, delivery, headers).await;
         }
         let mut headers = headers.clone();
-        headers.insert(wire::DELAY.to_owned(), delay.as_nanos().div_ceil(1_000_000).to_string());
+        headers.insert(wire::DELAY.to_owned(), wire::write_millis(delay));
+        if delivery.receipt.is_postponed {
+            let due = delivery.receipt.metadata.stored + delay;
+            headers.insert(wire::DUE.to_owned(), wire::write_millis(due));
+        }
         self.copy_to(Lane::Delayed, delivery, &headers).await
     }
 
@@ -156,14 +199,15 @@ impl Source for JetStreamSource {
 
     async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
         loop {
-            let pull = self.topology.pull(Lane::Quarantine).await?;
-            let messages = pull.take_available(limit).await?;
+            let messages = self.pull_quarantine(limit).await?;
             let batch = Batch::read(&self.topology, Lane::Quarantine, messages).await;
             let mut outcome = batch.outcome;
             for delivery in &batch.without_body {
                 outcome = outcome.and(self.reject(delivery, delivery::BODY_DELETED, 0).await);
             }
-            if !batch.deliveries.is_empty() {
+            if outcome.is_err() && self.topology.subscription().ordered {
+                self.quarantine_order.mark_broken();
+            } else if !batch.deliveries.is_empty() {
                 return Ok(batch.deliveries);
             }
             outcome?;
@@ -171,6 +215,31 @@ impl Source for JetStreamSource {
                 return Ok(Vec::new());
             }
         }
+    }
+
+    async fn lock(&self) -> Result<bool> {
+        let mut lock = self.lock.lock().await;
+        let Some(sequence) = lock.available().await? else { return Ok(false) };
+        if self.has_turn.load(Relaxed) {
+            // Only a new turn can restore the order.
+            return Ok(!self.quarantine_order.is_broken() && lock.take(sequence).await?);
+        }
+        // An open pull would take messages out of turn. It is the last holder's, or that of a
+        // replica that is not ordered.
+        let must_wait = self.topology.subscription().ordered
+            && self.topology.info(Lane::Main).await?.num_waiting > 0;
+        if must_wait || !lock.take(sequence).await? {
+            return Ok(false);
+        }
+        self.reader.begin_turn();
+        self.quarantine_order.begin_turn();
+        self.has_turn.store(true, Relaxed);
+        Ok(true)
+    }
+
+    async fn unlock(&self) -> Result<()> {
+        self.has_turn.store(false, Relaxed);
+        self.lock.lock().await.release().await
     }
 
     async fn close(&self) -> Result<()> {

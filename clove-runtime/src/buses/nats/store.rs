@@ -4,7 +4,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use bytes::Bytes;
 use serde::Deserialize;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::api::Api;
 use super::names::{BODY_ROOT, BODY_STREAM};
@@ -95,6 +95,14 @@ pub(super) async fn get(
     sequence: u64,
     filter: Option<&str>,
 ) -> Result<Option<Stored>> {
+    fetch(api, stream, json!({ "seq": sequence, "next_by_subj": filter.unwrap_or_default() })).await
+}
+
+pub(super) async fn get_last(api: &Api, stream: &str, subject: &str) -> Result<Option<Stored>> {
+    fetch(api, stream, json!({ "last_by_subj": subject })).await
+}
+
+async fn fetch(api: &Api, stream: &str, request: Value) -> Result<Option<Stored>> {
     #[derive(Deserialize)]
     struct Reply {
         message: Encoded,
@@ -108,7 +116,6 @@ pub(super) async fn get(
         hdrs: String,
         data: String,
     }
-    let request = json!({ "seq": sequence, "next_by_subj": filter.unwrap_or_default() });
     let reply = api.find(&format!("STREAM.MSG.GET.{stream}"), Some(request)).await?;
     let Some(Reply { message }) = reply else { return Ok(None) };
     Ok(Some(Stored {

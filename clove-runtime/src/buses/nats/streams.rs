@@ -202,41 +202,35 @@ impl Streams {
 
     /// Refuses settings that lose retries or dead letters.
     pub(super) async fn check_own(&self) -> Result<()> {
-        for stream in self.existing_own().await? {
-            settings::check_stream(&stream, &self.options)?;
+        for own in OWN_STREAMS {
+            if let Some(stream) = self.existing_named(own.name).await? {
+                settings::check_stream(&stream, &self.options)?;
+            }
         }
         Ok(())
     }
 
-    /// Those of the streams of retries, dead letters and bodies that exist.
-    async fn existing_own(&self) -> Result<Vec<StreamInfo>> {
-        let mut streams = Vec::new();
-        for own in OWN_STREAMS {
-            match StreamInfo::fetch(&self.api, own.name).await? {
-                Some(stream) => streams.push(stream),
-                None if self.options.declare => {}
-                None => {
-                    return Err(invalid(format!(
-                        "there is no stream {:?}: {DECLARE_FIX}",
-                        own.name
-                    )));
-                }
-            }
+    /// `None` if Clove is to create it.
+    pub(super) async fn existing_named(&self, name: &str) -> Result<Option<StreamInfo>> {
+        let stream = StreamInfo::fetch(&self.api, name).await?;
+        if stream.is_none() && !self.options.declare {
+            return Err(invalid(format!("there is no stream {name:?}: {DECLARE_FIX}")));
         }
-        Ok(streams)
+        Ok(stream)
     }
 
     pub(super) async fn create_own(&self) -> Result<()> {
-        let existing = self.existing_own().await?;
         for own in OWN_STREAMS {
-            if existing.iter().any(|stream| stream.name() == own.name) {
-                continue;
-            }
-            let _turn = self.locks.lock(own.name).await;
-            if StreamInfo::fetch(&self.api, own.name).await?.is_none() {
-                let config = json!({ "subjects": [own.subject()], "retention": own.retention });
-                self.create(own.name, config).await?;
-            }
+            let config = json!({ "subjects": [own.subject()], "retention": own.retention });
+            self.create_if_missing(own.name, config).await?;
+        }
+        Ok(())
+    }
+
+    pub(super) async fn create_if_missing(&self, name: &str, config: Value) -> Result<()> {
+        let _turn = self.locks.lock(name).await;
+        if self.existing_named(name).await?.is_none() {
+            self.create(name, config).await?;
         }
         Ok(())
     }
@@ -272,7 +266,7 @@ impl Streams {
         let fix = match error::code(&error) {
             Some(error::MAX_BYTES_REQUIRED) => "Give the bus a `max_bytes(..)`",
             Some(error::MAX_STREAMS) => {
-                "Raise the account's `max_streams`: Clove needs four, and one for each first token \
+                "Raise the account's `max_streams`: Clove needs up to five, and one for each first token \
                  of a channel"
             }
             _ if lacks_servers(&error) => "Lower `replicas` or `max_bytes`, or add servers",

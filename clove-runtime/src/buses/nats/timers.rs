@@ -154,11 +154,12 @@ impl Timers {
             return Ok(None);
         }
         let Received { metadata, mut headers, body, .. } = retry;
-        let delay = headers.shift_remove(wire::DELAY).and_then(|text| text.parse::<u32>().ok());
-        let due = metadata.stored + Duration::from_millis(delay.unwrap_or(0).into());
+        let due = wire::due(&headers, metadata.stored);
         if due > now {
             return Ok(Some(Instant::now() + (due - now)));
         }
+        headers.shift_remove(wire::DELAY);
+        headers.shift_remove(wire::DUE);
         let subject = self.topology.names().subject(Lane::Retry);
         let id = delivery::copy_id(&subject, Lane::Delayed, metadata);
         let body = Body { bytes: body, kept_at: wire::kept_at(&headers) };

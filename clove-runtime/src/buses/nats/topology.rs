@@ -13,7 +13,7 @@ use super::locks::LOCK_STREAM;
 use super::names::{self, LANES, Lane, Names, OWN_STREAMS, RETRY_STREAM};
 use super::pull::{Pull, PullLimits};
 use super::streams::{StreamInfo, Streams};
-use super::{Consuming, error, settings};
+use super::{Consuming, error, settings, state};
 use crate::Result;
 use crate::adapter::{Backoff, Subscription};
 use crate::buses::shared::PendingSetup;
@@ -137,13 +137,13 @@ impl Topology {
         Ok(is_due)
     }
 
-    fn streams(&self) -> &Streams {
+    pub(super) fn streams(&self) -> &Streams {
         &self.connection.streams
     }
 
     async fn boot(&self) -> Result<()> {
         let streams = self.streams();
-        streams.create_own().await?;
+        self.declare_own_streams().await?;
         let stream = self.check_streams().await?;
         settings::warn_of_max_age(&stream, self.options());
         for own in OWN_STREAMS {
@@ -160,8 +160,16 @@ impl Topology {
         self.declare_consumers(&stream, Start::After(0)).await
     }
 
-    async fn redeclare(&self) -> Result<()> {
+    async fn declare_own_streams(&self) -> Result<()> {
         self.streams().create_own().await?;
+        if self.subscription.exclusive {
+            state::declare(self.streams()).await?;
+        }
+        Ok(())
+    }
+
+    async fn redeclare(&self) -> Result<()> {
+        self.declare_own_streams().await?;
         let stream = self.streams().find_or_create(&self.names.filter).await?;
         let finished = match &*self.known.lock() {
             _ if stream.config["retention"] == "workqueue" => 0,

@@ -10,8 +10,12 @@ use crate::{Headers, Result};
 
 /// The headers that a NATS header block cannot hold as they are, as one JSON object.
 const ESCAPED: &str = "x-clove-headers";
-/// On a retry that waits: for how many milliseconds after the server stored it.
+/// On a delayed publish, or a copy that waits: for how many milliseconds after the server stored it.
 pub(super) const DELAY: &str = "x-clove-delay";
+/// On a delayed publish's copy, where it overrules [`DELAY`]: when it is due by the server's clock, in
+/// milliseconds since 1970.
+pub(super) const DUE: &str = "x-clove-due";
+const MAX_DELAY: Duration = Duration::from_secs(366 * 24 * 3600);
 /// On a copy that had no room for its body: the body's sequence in the stream of bodies.
 pub(super) const BODY_AT: &str = "x-clove-body-at";
 pub(super) const DEDUPLICATION_ID: &str = "Nats-Msg-Id";
@@ -22,7 +26,9 @@ const BLOCK_OVERHEAD: usize = 128;
 
 pub(super) fn outgoing(message: &Outgoing) -> Option<HeaderMap> {
     // The id does not go in `Nats-Msg-Id`: a stream drops a repeat of that even on another subject.
-    let reserved = [(envelope::ID, message.id()), (envelope::KEY, message.key())];
+    let delay = message.delay().map(write_millis);
+    let reserved =
+        [(envelope::ID, message.id()), (envelope::KEY, message.key()), (DELAY, delay.as_deref())];
     let own = message.headers().iter().map(|(name, value)| (name.as_str(), value.as_str()));
     let mut headers =
         own.chain(reserved.into_iter().filter_map(|(name, value)| Some((name, value?)))).peekable();
@@ -68,6 +74,26 @@ pub(super) fn decode(block: Option<&HeaderMap>) -> Headers {
             values.iter().map(move |value| (name.as_ref(), value.as_str()))
         }),
     )
+}
+
+/// Rounds up, so that nothing is early.
+pub(super) fn write_millis(duration: Duration) -> String {
+    duration.as_nanos().div_ceil(1_000_000).to_string()
+}
+
+/// A delay that Clove cannot have written is none.
+pub(super) fn delay(headers: &Headers) -> Option<Duration> {
+    read_millis(headers, DELAY).filter(|delay| !delay.is_zero() && *delay <= MAX_DELAY)
+}
+
+/// When a copy that waits, and that the server stored at `stored`, is due.
+pub(super) fn due(headers: &Headers, stored: Duration) -> Duration {
+    let by_delay = stored + delay(headers).unwrap_or_default();
+    read_millis(headers, DUE).map_or(by_delay, |due| due.min(stored + MAX_DELAY))
+}
+
+fn read_millis(headers: &Headers, name: &str) -> Option<Duration> {
+    Some(Duration::from_millis(headers.get(name)?.parse().ok()?))
 }
 
 /// The sequence of a copy's body, if that is kept apart.
