@@ -29,7 +29,9 @@ async fn a_pause_reaches_every_replica_and_outlives_them(broker: Broker) {
     eventually("the retry to come due, and to wait with the rest", async || {
         let counts = second.status().await.unwrap()[0].counts;
         // Redis 6.2 cannot count a backlog, and RabbitMQ cannot count what is delayed.
-        counts.backlog.map_or(counts.delayed == Some(0), |backlog| backlog == 10)
+        // JetStream counts as pending what was on its way at the pause, and was released.
+        let waiting = counts.backlog.map(|backlog| backlog + counts.pending.unwrap_or(0));
+        waiting.map_or(counts.delayed == Some(0), |waiting| waiting == 10)
     })
     .await;
     first.shutdown().await;
