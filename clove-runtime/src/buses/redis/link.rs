@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Duration;
 
 use futures_util::future::BoxFuture;
-use redis::{Cmd, FromRedisValue, Value};
+use redis::{Cmd, FromRedisValue, ToRedisArgs, Value};
 use tokio::time::{Instant, timeout_at};
 
 use super::credentials::Credentials;
@@ -104,20 +104,16 @@ impl Link {
         error::parse(reply?)
     }
 
-    /// `add_arguments` adds the keys, of which there are `keys`, and then the script's arguments.
+    /// Sends the script's source only if the server does not have it.
     pub(super) async fn run<T: FromRedisValue>(
         &self,
         script: &Script,
-        keys: usize,
-        add_arguments: impl Fn(&mut Cmd),
+        keys: &[&str],
+        arguments: impl ToRedisArgs,
     ) -> Result<T, BrokerError> {
-        let complete = |mut command| {
-            add_arguments(&mut command);
-            command
-        };
-        match self.query(&complete(script.by_hash(keys))).await {
+        match self.query(script.by_hash(keys).arg(&arguments)).await {
             Err(error) if error.code() == Some("NOSCRIPT") => {
-                self.query(&complete(script.by_source(keys))).await
+                self.query(script.by_source(keys).arg(&arguments)).await
             }
             result => result,
         }

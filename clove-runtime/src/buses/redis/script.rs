@@ -26,17 +26,17 @@ impl Script {
         Self { source, hash: LazyLock::new(hash) }
     }
 
-    /// A command that runs it if the server has it. `keys` keys must follow.
-    pub(super) fn by_hash(&self, keys: usize) -> Cmd {
+    /// A command that runs it if the server has it. Its arguments may follow.
+    pub(super) fn by_hash(&self, keys: &[&str]) -> Cmd {
         let mut command = cmd("EVALSHA");
-        command.arg(&*self.hash).arg(keys);
+        command.arg(&*self.hash).arg(keys.len()).arg(keys);
         command
     }
 
-    /// A command that runs it in any case. `keys` keys must follow.
-    pub(super) fn by_source(&self, keys: usize) -> Cmd {
+    /// A command that runs it in any case. Its arguments may follow.
+    pub(super) fn by_source(&self, keys: &[&str]) -> Cmd {
         let mut command = cmd("EVAL");
-        command.arg(self.source).arg(keys);
+        command.arg(self.source).arg(keys.len()).arg(keys);
         command
     }
 }

@@ -6,7 +6,7 @@ use std::time::SystemTime;
 use futures_util::future::try_join_all;
 use redis::{Cmd, Value, cmd};
 
-use super::entry::{self, Fields, Layout, write_fields};
+use super::entry::{self, Fields, Layout, as_arguments};
 use super::id::EntryId;
 use super::keys::{self, Keys};
 use super::{Shared, tally};
@@ -16,24 +16,19 @@ use crate::buses::redis::link::Link;
 use crate::buses::redis::script::{Script, script};
 use crate::{BrokerError, DeadLetter, Result};
 
-static COUNT: Script = script!("scripts/count.lua");
-static PURGE: Script = script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/purge.lua");
+static COUNT: Script = script!("scripts/common.lua", "scripts/count.lua");
+static PURGE: Script = script!("scripts/common.lua", "scripts/letters.lua", "scripts/purge.lua");
 static REDRIVE: Script =
-    script!("scripts/precedes.lua", "scripts/letters.lua", "scripts/redrive.lua");
+    script!("scripts/common.lua", "scripts/letters.lua", "scripts/redrive.lua");
 
-pub(super) struct StreamAdmin(Arc<Shared>);
+pub(super) struct StreamAdmin(pub(super) Arc<Shared>);
 
 impl StreamAdmin {
-    pub(super) fn new(bus: Arc<Shared>) -> Self {
-        Self(bus)
-    }
-
     /// All but the dead letters. It writes nothing.
     async fn count_messages(&self, subscription: &Subscription) -> Result<Counts> {
         let keys = Keys::new(&self.0.options.prefix, subscription.channel, subscription.name);
-        let counting = self.0.link.run(&COUNT, 4, |command| {
-            command.arg(&keys.streams()).arg(&keys.delayed).arg(subscription.name);
-        });
+        let keys = keys.streams_and(&keys.delayed);
+        let counting = self.0.link.run(&COUNT, &keys, subscription.name);
         let Some(found) = counting.await? else { return Ok(Counts::absent()) };
         let mut counts = Counts::default();
         (counts.backlog, counts.pending, counts.delayed) = found;
@@ -146,25 +141,20 @@ impl Letters<'_> {
     async fn redrive_one(&self, letter: &Stored) -> Result<(), BrokerError> {
         let Owner { layout, keys } = &self.owners[letter.owner];
         let fields = layout.redrive_fields(&letter.fields, letter.id);
+        let fields = as_arguments(&fields);
         if !self.link.is_sharded() {
-            let moving = self.link.run(&REDRIVE, 3, |command| {
-                command.arg(&self.dead).arg(&self.tally).arg(&keys.retry).arg(letter.id);
-                write_fields(command, &fields);
-            });
-            match moving.await {
+            let keys = [&*self.dead, &self.tally, &keys.retry];
+            match self.link.run(&REDRIVE, &keys, (letter.id, &fields)).await {
                 Err(error) if error.is_cross_slot() => {}
                 moved => return moved,
             }
         }
-        self.link.query::<()>(write_fields(cmd("XADD").arg(&keys.retry).arg("*"), &fields)).await?;
+        self.link.query::<()>(cmd("XADD").arg(&keys.retry).arg("*").arg(fields)).await?;
         self.remove(&[letter.id]).await
     }
 
     async fn remove(&self, ids: &[EntryId]) -> Result<(), BrokerError> {
-        let removing = self.link.run(&PURGE, 2, |command| {
-            command.arg(&self.dead).arg(&self.tally).arg(ids);
-        });
-        removing.await
+        self.link.run(&PURGE, &[&self.dead, &self.tally], ids).await
     }
 }
 

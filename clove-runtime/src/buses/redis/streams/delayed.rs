@@ -14,6 +14,7 @@ use crate::buses::redis::error::ErrorCode;
 use crate::buses::redis::script::{Script, script};
 
 static PROMOTE: Script = script!("scripts/promote.lua");
+const NO_ARGUMENTS: &[&str] = &[];
 
 /// Redis's clock decides what is due. This process's only says when to ask.
 #[derive(Default)]
@@ -30,12 +31,10 @@ impl Delayed {
         inbox: &Inbox<Receipt>,
     ) -> Result<(), BrokerError> {
         let options = group.options();
+        let keys = group.keys();
         let mut _reported = None;
         loop {
-            let promoting = group.link().run::<Option<u64>>(&PROMOTE, 2, |command| {
-                command.arg(&group.keys().delayed).arg(&group.keys().retry);
-            });
-            match promoting.await {
+            match group.link().run(&PROMOTE, &[&keys.delayed, &keys.retry], NO_ARGUMENTS).await {
                 Ok(Some(0)) => continue,
                 Ok(until_next) => {
                     _reported = None;

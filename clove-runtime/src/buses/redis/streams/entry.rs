@@ -241,18 +241,13 @@ impl Layout {
         let mut kept: Fields = names
             .filter_map(|name| Some((name.to_owned().into(), find(fields, name)?.clone())))
             .collect();
-        let mut all = Cmd::new();
-        write_fields(&mut all, fields);
-        set(&mut kept, OVERFLOW, all.get_packed_command());
+        set(&mut kept, OVERFLOW, Cmd::new().arg(as_arguments(fields)).get_packed_command());
         kept
     }
 }
 
-pub(super) fn write_fields<'a>(command: &'a mut Cmd, fields: &Fields) -> &'a mut Cmd {
-    for (name, value) in fields {
-        command.arg(&name[..]).arg(&value[..]);
-    }
-    command
+pub(super) fn as_arguments(fields: &Fields) -> Vec<(&[u8], &[u8])> {
+    fields.iter().map(|(name, value)| (&name[..], &value[..])).collect()
 }
 
 /// Removes the last four fields, if they are a dead letter's. The original may have had the same names.

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use redis::{Cmd, Value};
+use redis::{ToRedisArgs, Value};
 
 use super::Shared;
 use super::builder::Options;
@@ -18,9 +18,9 @@ use crate::buses::redis::link::Link;
 use crate::buses::redis::script::{Script, script};
 use crate::buses::redis::server::Connection;
 
-static JOIN: Script = script!("scripts/mark.lua", "scripts/join.lua");
-static SCAN: Script = script!("scripts/scan.lua");
-static TIDY: Script = script!("scripts/precedes.lua", "scripts/tidy.lua");
+static JOIN: Script = script!("scripts/common.lua", "scripts/mark.lua", "scripts/join.lua");
+static SCAN: Script = script!("scripts/common.lua", "scripts/scan.lua");
+static TIDY: Script = script!("scripts/common.lua", "scripts/tidy.lua");
 
 /// The group of one name on each of a subscription's streams, as one of its consumers sees it.
 pub(super) struct Group {
@@ -69,8 +69,8 @@ impl Group {
     }
 
     /// The group's name and this consumer's, as most commands take them.
-    pub(super) fn member(&self) -> [&str; 2] {
-        [self.name(), &self.consumer]
+    pub(super) fn member(&self) -> (&str, &str) {
+        (self.name(), &self.consumer)
     }
 
     pub(super) fn is_ordered(&self) -> bool {
@@ -105,25 +105,16 @@ impl Group {
         self.position.lock().newest_unread_bytes
     }
 
-    /// Completes an `XREADGROUP` for the new entries of these lanes.
-    pub(super) fn add_read_arguments(
+    /// The arguments of an `XREADGROUP` for the new entries of these streams.
+    pub(super) fn read_arguments(
         &self,
-        command: &mut Cmd,
-        lanes: &[Lane],
+        streams: &[&str],
         count: usize,
         block: Option<Duration>,
-    ) {
-        command.arg("GROUP").arg(&self.member()).arg("COUNT").arg(count);
-        if let Some(block) = block {
-            command.arg("BLOCK").arg(block.as_millis());
-        }
-        command.arg("STREAMS");
-        for lane in lanes {
-            command.arg(self.keys.of(*lane));
-        }
-        for _ in lanes {
-            command.arg(">");
-        }
+    ) -> impl ToRedisArgs {
+        let block = block.map(|block| ("BLOCK", block.as_millis()));
+        let positions = vec![">"; streams.len()];
+        ("GROUP", self.member(), "COUNT", count, block, "STREAMS", streams, positions)
     }
 
     /// Reads the reply to `XREADGROUP`, and notes how far the channel has been read.
@@ -196,21 +187,16 @@ impl Group {
         let siblings = own.siblings.iter().filter(|it| it.channel == own.channel && !it.pattern);
         let siblings: Vec<_> =
             siblings.map(|it| it.name).filter(|name| *name != own.name).collect();
-        let joining = self.link().run(&JOIN, 4, |command| {
-            command.arg(&self.keys.streams()).arg(&self.keys.mark);
-            command.arg(own.name).arg(start).arg(known_entry).arg(&siblings);
-        });
-        joining.await
+        let keys = self.keys.streams_and(&self.keys.mark);
+        self.link().run(&JOIN, &keys, (own.name, start, known_entry, siblings)).await
     }
 
     /// Also notes the group's progress.
     pub(super) async fn scan(&self) -> Result<Scan, BrokerError> {
         let lease = self.options().claim_idle.as_millis();
-        let scanning = self.link().run(&SCAN, 4, |command| {
-            command.arg(&self.keys.streams()).arg(&self.keys.paused).arg(&self.member()).arg(lease);
-        });
+        let keys = self.keys.streams_and(&self.keys.paused);
         let (has_claimable, has_quarantined, is_paused, delivered, is_shared, oldest, bytes) =
-            scanning.await?;
+            self.link().run(&SCAN, &keys, (self.member(), lease)).await?;
         let mut position = self.position.lock();
         position.delivered = delivered;
         position.newest_unread_bytes = bytes;
@@ -233,11 +219,8 @@ impl Group {
 
     async fn run_tidy(&self, action: &str) -> Result<(), BrokerError> {
         let lease = self.options().claim_idle.as_millis();
-        let tidying = self.link().run(&TIDY, 4, |command| {
-            command.arg(&self.keys.streams()).arg(&self.keys.mark);
-            command.arg(&self.member()).arg(lease).arg(action);
-        });
-        tidying.await
+        let keys = self.keys.streams_and(&self.keys.mark);
+        self.link().run(&TIDY, &keys, (self.member(), lease, action)).await
     }
 }
 

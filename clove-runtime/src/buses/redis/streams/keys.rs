@@ -78,9 +78,9 @@ impl Keys {
         }
     }
 
-    /// The channel, the retry stream and the quarantine.
-    pub(super) fn streams(&self) -> [&str; 3] {
-        LANES.map(|lane| self.of(lane))
+    /// For a script: the channel, the retry stream, the quarantine, and then `last`.
+    pub(super) fn streams_and<'a>(&'a self, last: &'a str) -> [&'a str; 4] {
+        [&self.stream, &self.retry, &self.quarantine, last]
     }
 
     pub(super) fn lane_of(&self, key: &[u8]) -> Lane {

@@ -34,32 +34,26 @@ impl Lock {
         if !is_renewal {
             self.turn.fetch_add(1, Relaxed);
         }
-        let locking = group.link().run(&LOCK, 4, |command| {
-            command.arg(&group.keys().streams()).arg(&group.keys().lock).arg(&group.member());
-            command.arg(self.holder()).arg(group.options().claim_idle.as_millis());
-            command.arg(is_renewal).arg(group.is_ordered());
-        });
-        let is_held = locking.await?;
+        let keys = group.keys().streams_and(&group.keys().lock);
+        let lease = group.options().claim_idle.as_millis();
+        let arguments = (group.member(), self.holder(), lease, is_renewal, group.is_ordered());
+        let is_held = group.link().run(&LOCK, &keys, arguments).await?;
         self.is_held.store(is_held, Relaxed);
         Ok(is_held)
     }
 
     pub(super) async fn free(&self) -> Result<(), BrokerError> {
         self.is_held.store(false, Relaxed);
-        let unlocking = self.group.link().run(&UNLOCK, 1, |command| {
-            command.arg(&self.group.keys().lock).arg(self.holder());
-        });
-        unlocking.await
+        self.group.link().run(&UNLOCK, &[&self.group.keys().lock], self.holder()).await
     }
 
-    /// The last key and the first argument of a script that begins with `fence.lua`.
-    pub(super) fn fence(&self) -> [String; 2] {
-        let holder = if self.group.is_ordered() { self.holder() } else { String::new() };
-        [self.group.keys().lock.clone(), holder]
+    /// The first argument of a script that begins with `fence.lua`.
+    pub(super) fn fence(&self) -> String {
+        if self.group.is_ordered() { self.holder() } else { String::new() }
     }
 
     fn holder(&self) -> String {
-        let [_, consumer] = self.group.member();
+        let (_, consumer) = self.group.member();
         format!("{:x}:{}:{consumer}", self.replica, self.turn.load(Relaxed))
     }
 }

@@ -11,11 +11,12 @@ mod keys;
 mod lock;
 mod ordered;
 mod pending;
-mod read;
+mod reader;
 mod settle;
 mod source;
 mod tally;
 mod trim;
+mod unordered;
 
 use std::collections::HashMap;
 use std::fmt;
@@ -135,9 +136,8 @@ impl RedisStreams {
     }
 
     async fn create(&self, stream: &str, deadline: Instant) -> Result<(), BrokerError> {
-        let mut command = CREATE.by_source(2);
-        command.arg(stream).arg(keys::mark(stream));
-        match self.batcher.send(|| command.clone(), deadline).await {
+        let mark = keys::mark(stream);
+        match self.batcher.send(|| CREATE.by_source(&[stream, &mark]), deadline).await {
             // Whatever became of the stream, the message was not added.
             Err(error) if error.kind() == BrokerErrorKind::Unknown => {
                 Err(BrokerError::not_sent(error))
@@ -157,7 +157,7 @@ impl Bus for RedisStreams {
     fn features(&self) -> Features {
         let features = Features::default().system("redis").durable();
         let features = features.delays(true).lock(true).ordering(true).pause(true);
-        features.admin(StreamAdmin::new(Arc::clone(&self.shared)))
+        features.admin(StreamAdmin(Arc::clone(&self.shared)))
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {

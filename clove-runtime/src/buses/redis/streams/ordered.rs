@@ -5,102 +5,67 @@
 
 use std::pin::pin;
 
-use tokio::sync::Notify;
-
-use super::entry::Receipt;
-use super::group::Group;
 use super::id::EntryId;
-use super::pending::{Claim, Pending};
-use super::read::{self, MAX_COUNT, READ_LANES};
+use super::pending::Claim;
+use super::reader::{MAX_COUNT, READ_LANES, Reader};
 use crate::BrokerError;
-use crate::adapter::{Fetch, Inbox};
-use crate::buses::redis::server::Connection;
 
-pub(super) struct OrderedReader<'a> {
-    group: &'a Group,
-    pending: &'a Pending,
-    inbox: &'a Inbox<Receipt>,
-    /// For waiting. `None` once it has been closed to abandon a wait.
-    connection: Option<Connection>,
+/// Runs until something fails.
+pub(super) async fn read(mut reader: Reader<'_>) -> Result<(), BrokerError> {
+    reader.release_lost().await?;
+    loop {
+        read_until_interrupted(&mut reader).await?;
+    }
 }
 
-impl<'a> OrderedReader<'a> {
-    pub(super) fn new(
-        group: &'a Group,
-        pending: &'a Pending,
-        inbox: &'a Inbox<Receipt>,
-        connection: Connection,
-    ) -> Self {
-        Self { group, pending, inbox, connection: Some(connection) }
-    }
-
-    /// Runs until something fails. `claimable` is notified when there are idle entries to take over.
-    pub(super) async fn run(
-        mut self,
-        claimable: &Notify,
-        on_reply: impl Fn(),
-    ) -> Result<(), BrokerError> {
-        self.pending.release_lost(&READ_LANES, &self.inbox.held()).await?;
-        loop {
-            let fetch = self.inbox.fetch().await;
-            self.read_until_interrupted(&fetch, claimable, &on_reply).await?;
-        }
-    }
-
-    async fn read_until_interrupted(
-        &mut self,
-        fetch: &Fetch<'_, Receipt>,
-        claimable: &Notify,
-        on_reply: impl Fn(),
-    ) -> Result<(), BrokerError> {
-        let Self { group, pending, inbox, .. } = *self;
-        let mut interrupted = pin!(fetch.interrupted());
-        // Taking the lock has marked all that the last holder left as released.
-        let mut has_released = true;
-        let mut has_idle = false;
-        let mut read_up_to = None;
-        loop {
-            tokio::select! {
-                biased;
-                () = &mut interrupted => return Ok(()),
-                () = claimable.notified() => {
-                    has_idle = true;
-                    read_up_to = None;
-                }
-                waited = self.wait_for_entries(read_up_to.as_deref()), if read_up_to.is_some() => {
-                    waited?;
-                    read_up_to = None;
-                }
-                room = inbox.room(0), if read_up_to.is_none() => {
-                    let count = room.min(MAX_COUNT).min(read::max_entries_in_flight(group));
-                    if has_released {
-                        has_released = read::claim(group, pending, inbox, count, &Claim::Released).await?;
-                    } else if has_idle {
-                        let which = Claim::Idle { except: inbox.held() };
-                        has_idle = read::claim(group, pending, inbox, count, &which).await?;
-                    } else {
-                        let (deliveries, delivered) = pending.read_new(&READ_LANES, count).await?;
-                        on_reply();
-                        read_up_to = deliveries.is_empty().then_some(delivered);
-                        read::push(group, inbox, deliveries);
-                    }
+async fn read_until_interrupted(reader: &mut Reader<'_>) -> Result<(), BrokerError> {
+    let Reader { pending, inbox, claimable, on_reply, .. } = *reader;
+    let fetch = inbox.fetch().await;
+    let mut interrupted = pin!(fetch.interrupted());
+    // Taking the lock has marked all that the last holder left as released.
+    let mut has_released = true;
+    let mut has_idle = false;
+    let mut read_up_to = None;
+    loop {
+        tokio::select! {
+            biased;
+            () = &mut interrupted => return Ok(()),
+            () = claimable.notified() => {
+                has_idle = true;
+                read_up_to = None;
+            }
+            waited = wait_for_entries(reader, read_up_to.as_deref()), if read_up_to.is_some() => {
+                waited?;
+                read_up_to = None;
+            }
+            room = inbox.room(0), if read_up_to.is_none() => {
+                let count = room.min(MAX_COUNT).min(reader.max_entries_in_flight());
+                if has_released {
+                    has_released = reader.claim(count, Claim::Released).await?;
+                } else if has_idle {
+                    has_idle = reader.claim(count, Claim::Idle { except: inbox.held() }).await?;
+                } else {
+                    let (deliveries, delivered) = pending.read_new(&READ_LANES, count).await?;
+                    on_reply();
+                    read_up_to = deliveries.is_empty().then_some(delivered);
+                    reader.push(deliveries);
                 }
             }
         }
     }
+}
 
-    /// Returns when a stream has an entry after its id in `positions`, or at the block timeout.
-    async fn wait_for_entries(&mut self, positions: Option<&[EntryId]>) -> Result<(), BrokerError> {
-        let connection = match self.connection.take() {
-            Some(connection) => connection,
-            None => self.group.connect_for_reads().await?,
-        };
-        let block = self.group.options().block_timeout;
-        let mut command = redis::cmd("XREAD");
-        command.arg("COUNT").arg(1).arg("BLOCK").arg(block.as_millis()).arg("STREAMS");
-        command.arg(&READ_LANES.map(|lane| self.group.keys().of(lane))).arg(positions);
-        read::send(self.group, &connection, &command, Some(block)).await?;
-        self.connection = Some(connection);
-        Ok(())
-    }
+/// Returns when a stream has an entry after its id in `positions`, or at the block timeout.
+async fn wait_for_entries(
+    reader: &mut Reader<'_>,
+    positions: Option<&[EntryId]>,
+) -> Result<(), BrokerError> {
+    let connection = reader.take_connection().await?;
+    let block = reader.group.options().block_timeout;
+    let mut command = redis::cmd("XREAD");
+    command.arg("COUNT").arg(1).arg("BLOCK").arg(block.as_millis());
+    command.arg("STREAMS").arg(&reader.streams()).arg(positions);
+    reader.send(&connection, &command, Some(block)).await?;
+    reader.connection = Some(connection);
+    Ok(())
 }

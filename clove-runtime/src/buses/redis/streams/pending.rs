@@ -2,10 +2,10 @@
 
 use std::collections::HashSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::Duration;
 
-use redis::{Cmd, Value};
+use redis::{ToRedisArgs, Value};
 use tokio::time::Instant;
 
 use super::entry::Receipt;
@@ -18,8 +18,8 @@ use crate::adapter::{Delivery, LogLimit};
 use crate::buses::redis::error;
 use crate::buses::redis::script::{self, Script, script};
 
-static CLAIM: Script = script!("scripts/fence.lua", "scripts/claim.lua");
-static READ: Script = script!("scripts/fence.lua", "scripts/read.lua");
+static CLAIM: Script = script!("scripts/common.lua", "scripts/fence.lua", "scripts/claim.lua");
+static READ: Script = script!("scripts/common.lua", "scripts/fence.lua", "scripts/read.lua");
 static LEASE: Script = script!("scripts/lease.lua");
 
 /// More than every read in flight can return.
@@ -44,6 +44,8 @@ pub(super) struct Pending {
     joined: Instant,
     deleted: AtomicU64,
     log: LogLimit,
+    /// The last read of the quarantine failed, and Redis may have counted deliveries that never arrived.
+    quarantine_failed: AtomicBool,
 }
 
 impl Pending {
@@ -54,6 +56,7 @@ impl Pending {
             joined: Instant::now(),
             deleted: AtomicU64::new(0),
             log: LogLimit::default(),
+            quarantine_failed: AtomicBool::new(false),
         }
     }
 
@@ -65,14 +68,33 @@ impl Pending {
         count: usize,
     ) -> Result<(Vec<Delivery<Receipt>>, Vec<EntryId>), BrokerError> {
         let group = &*self.group;
-        let reading = group.link().run(&READ, lanes.len() + 1, |command| {
-            for lane in lanes {
-                command.arg(group.keys().of(*lane));
-            }
-            group.add_read_arguments(command.arg(&self.lock.fence()), lanes, count, None);
-        });
-        let (reply, delivered) = reading.await?;
+        let streams: Vec<_> = lanes.iter().map(|lane| group.keys().of(*lane)).collect();
+        let keys = [&streams[..], &[&group.keys().lock]].concat();
+        let arguments = (self.lock.fence(), group.read_arguments(&streams, count, None));
+        let (reply, delivered) = group.link().run(&READ, &keys, arguments).await?;
         Ok((group.parse_read(reply)?, delivered))
+    }
+
+    /// Takes up to `count` entries from the quarantine, those that were left pending first.
+    pub(super) async fn read_quarantine(
+        &self,
+        count: usize,
+    ) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
+        // It stays set if this returns early with an error.
+        if self.quarantine_failed.swap(true, Ordering::Relaxed) {
+            self.release_lost(&[Lane::Quarantine], &[]).await?;
+        }
+        let idle = Claim::Idle { except: Vec::new() };
+        let mut deliveries = self.claim(Lane::Quarantine, count, &idle).await?;
+        if deliveries.is_empty() {
+            (deliveries, _) = self.read_new(&[Lane::Quarantine], count).await?;
+        }
+        self.quarantine_failed.store(false, Ordering::Relaxed);
+        Ok(deliveries)
+    }
+
+    pub(super) fn must_read_quarantine_again(&self) -> bool {
+        self.quarantine_failed.load(Ordering::Relaxed)
     }
 
     /// Takes over up to `count` entries, oldest first.
@@ -88,12 +110,11 @@ impl Pending {
             Claim::Idle { except } => (group.options().claim_idle.as_millis(), &except[..]),
         };
         let held: Vec<_> = held.iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
+        let keys = [group.keys().of(lane), &group.keys().lock];
         loop {
-            let claiming = group.link().run(&CLAIM, 2, |command| {
-                command.arg(group.keys().of(lane)).arg(&self.lock.fence()).arg(&group.member());
-                command.arg(idle).arg(count).arg(&held);
-            });
-            let (claimed, deleted): (Vec<Value>, u64) = claiming.await?;
+            let arguments = (self.lock.fence(), group.member(), idle, count, &held);
+            let (claimed, deleted): (Vec<Value>, u64) =
+                group.link().run(&CLAIM, &keys, arguments).await?;
             self.count_deleted(lane, deleted);
             if claimed.is_empty() && deleted > 0 {
                 continue;
@@ -107,13 +128,13 @@ impl Pending {
     }
 
     pub(super) async fn renew(&self, receipts: &[Receipt]) -> Result<(), BrokerError> {
-        self.set_leases(receipts, |command, _| command.arg("renew")).await
+        self.set_leases(receipts, |_| "renew").await
     }
 
     /// Ends the leases, and undoes the deliveries.
     pub(super) async fn release(&self, receipts: &[Receipt]) -> Result<(), BrokerError> {
         self.group.note_released(receipts);
-        self.set_leases(receipts, |command, it| command.arg(it.deliveries.saturating_sub(1))).await
+        self.set_leases(receipts, |receipt| receipt.deliveries.saturating_sub(1)).await
     }
 
     /// Releases what Redis delivered to this process in a reply that never arrived, and returns
@@ -124,7 +145,7 @@ impl Pending {
         held: &[Receipt],
     ) -> Result<bool, BrokerError> {
         let held: HashSet<_> = held.iter().map(|receipt| (receipt.lane, receipt.id)).collect();
-        let [group, consumer] = self.group.member();
+        let (group, consumer) = self.group.member();
         let mut lost = Vec::new();
         for &lane in lanes {
             let mut command = redis::cmd("XPENDING");
@@ -144,23 +165,20 @@ impl Pending {
         Ok(!lost.is_empty())
     }
 
-    /// `add_action` adds what `lease.lua` is to do with one entry.
-    async fn set_leases(
+    /// `action` says what `lease.lua` is to do with one entry.
+    async fn set_leases<A: ToRedisArgs>(
         &self,
         receipts: &[Receipt],
-        add_action: impl for<'a> Fn(&'a mut Cmd, &Receipt) -> &'a mut Cmd,
+        action: fn(&Receipt) -> A,
     ) -> Result<(), BrokerError> {
         let group = &*self.group;
         for lane in LANES {
-            let receipts: Vec<_> = receipts.iter().filter(|receipt| receipt.lane == lane).collect();
-            for batch in receipts.chunks(script::MAX_IDS) {
-                let deleted = group.link().run(&LEASE, 1, |command| {
-                    command.arg(group.keys().of(lane)).arg(&group.member());
-                    for receipt in batch {
-                        add_action(command.arg(receipt.id), receipt);
-                    }
-                });
-                self.count_deleted(lane, deleted.await?);
+            let in_lane = receipts.iter().filter(|receipt| receipt.lane == lane);
+            let actions: Vec<_> = in_lane.map(|receipt| (receipt.id, action(receipt))).collect();
+            let keys = [group.keys().of(lane)];
+            for batch in actions.chunks(script::MAX_IDS) {
+                let deleted = group.link().run(&LEASE, &keys, (group.member(), batch)).await?;
+                self.count_deleted(lane, deleted);
             }
         }
         Ok(())

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use redis::Cmd;
 
-use super::entry::{Fields, Receipt, milliseconds, write_fields};
+use super::entry::{Fields, Receipt, as_arguments, milliseconds};
 use super::group::Group;
 use super::id::EntryId;
 use super::keys::{LANES, Lane};
@@ -64,17 +64,12 @@ impl Settler {
         let ids: Vec<_> = receipts.iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
         if lane.has_copies() {
             for ids in ids.chunks(script::MAX_IDS) {
-                let acking = group.link().run::<()>(&ACK_COPIES, 1, |command| {
-                    command.arg(stream).arg(group.name()).arg(ids);
-                });
-                acking.await?;
+                group.link().run::<()>(&ACK_COPIES, &[stream], (group.name(), ids)).await?;
             }
         } else if !ids.is_empty() {
             let mut command = Cmd::with_capacity(3 + ids.len(), 100 + 20 * ids.len());
-            group
-                .link()
-                .query::<()>(command.arg("XACK").arg(stream).arg(group.name()).arg(ids))
-                .await?;
+            command.arg("XACK").arg(stream).arg(group.name()).arg(ids);
+            group.link().query::<()>(&command).await?;
             group.trim_soon();
         }
         Ok(())
@@ -104,12 +99,9 @@ impl Settler {
         };
         let original = (receipt.lane, receipt.id);
         let may_repeat = self.unanswered.lock().contains(&original);
-        let moving = self.group.link().run(&COPY, 2, |command| {
-            command.arg(stream).arg(target).arg(&self.group.member()).arg(receipt.id);
-            command.arg(receipt.lane.has_copies()).arg(may_repeat).arg(&action).arg(&began);
-            write_fields(command, fields);
-        });
-        let moved = moving.await;
+        let entry = (self.group.member(), receipt.id, receipt.lane.has_copies());
+        let arguments = (entry, may_repeat, action, began, as_arguments(fields));
+        let moved = self.group.link().run(&COPY, &[stream, target], arguments).await;
         if moved.is_ok() {
             self.unanswered.lock().remove(&original);
         } else if moved.as_ref().is_err_and(|error| error.kind() == BrokerErrorKind::Unknown) {
@@ -139,7 +131,8 @@ impl Settler {
             if !self.move_to(receipt, Destination::Nowhere, &Fields::new()).await? {
                 return Ok(());
             }
-            link.query::<()>(write_fields(redis::cmd("XADD").arg(dead).arg("*"), fields)).await?;
+            link.query::<()>(redis::cmd("XADD").arg(dead).arg("*").arg(as_arguments(fields)))
+                .await?;
             self.copied.lock().insert(original);
         }
         self.ack_lane(receipt.lane, std::slice::from_ref(receipt)).await?;

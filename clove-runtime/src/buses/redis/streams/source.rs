@@ -13,11 +13,10 @@ use super::entry::Receipt;
 use super::group::Group;
 use super::keys::Lane;
 use super::lock::Lock;
-use super::ordered::OrderedReader;
 use super::pending::Pending;
-use super::read::{Quarantine, Reader};
+use super::reader::{MAX_COUNT, Reader};
 use super::settle::{Destination, Settler};
-use super::{Shared, tally};
+use super::{Shared, ordered, tally, unordered};
 use crate::adapter::{Delivery, Demand, Inbox, Release, Source, Subscription, Terms};
 use crate::buses::redis::error::ErrorCode;
 use crate::buses::redis::link::advise_on_maxclients;
@@ -32,7 +31,6 @@ pub(super) struct StreamSource {
     pending: Pending,
     settler: Settler,
     delayed: Delayed,
-    quarantine: Quarantine,
     /// The connection that `join` made, until the first read takes it.
     first_connection: Mutex<Option<Connection>>,
     /// Redis refused the last read, so only one that works shows that the subscription is well.
@@ -52,7 +50,6 @@ impl StreamSource {
             lock,
             settler: Settler::new(Arc::clone(&group)),
             delayed: Delayed::default(),
-            quarantine: Quarantine::default(),
             first_connection: Mutex::new(Some(connection)),
             was_refused: AtomicBool::new(false),
             lock_lost: Notify::new(),
@@ -75,15 +72,19 @@ impl StreamSource {
         if !self.was_refused.load(Ordering::Relaxed) {
             inbox.connected();
         }
-        let Self { group, pending, .. } = self;
+        let reader = Reader {
+            group: &self.group,
+            pending: &self.pending,
+            inbox,
+            claimable: &claimable,
+            on_reply: &|| self.report_recovery(inbox),
+            connection: Some(connection),
+        };
         let reading = async {
-            let on_reply = || self.report_recovery(inbox);
-            if group.is_ordered() {
-                OrderedReader::new(group, pending, inbox, connection)
-                    .run(&claimable, on_reply)
-                    .await
+            if self.group.is_ordered() {
+                ordered::read(reader).await
             } else {
-                Reader::new(group, pending, inbox, connection).run(&claimable, on_reply).await
+                unordered::read(reader).await
             }
         };
         tokio::select! {
@@ -141,7 +142,7 @@ impl StreamSource {
         if found.has_claimable {
             claimable.notify_one();
         }
-        if found.has_quarantined || self.quarantine.may_have_lost_a_reply() {
+        if found.has_quarantined || self.pending.must_read_quarantine_again() {
             inbox.check_quarantine();
         }
         Ok(())
@@ -238,7 +239,7 @@ impl Source for StreamSource {
     }
 
     async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
-        let read = self.quarantine.read(&self.pending, limit).await;
+        let read = self.pending.read_quarantine(limit.min(MAX_COUNT)).await;
         if read.as_ref().is_err_and(|error| error.code() == Some("LOCKLOST")) {
             self.lock_lost.notify_waiters();
         }

@@ -17,7 +17,9 @@ use crate::buses::redis::error::ErrorCode;
 use crate::buses::redis::link::Link;
 use crate::buses::redis::script::{Script, script};
 
-static TRIM: Script = script!("scripts/precedes.lua", "scripts/trim.lua");
+static TRIM: Script = script!("scripts/common.lua", "scripts/trim.lua");
+/// See `trim.lua`.
+type TrimReply = (u64, u64, u64, bool, Option<Vec<u8>>);
 
 const DEFAULT_MAX_LEN: u64 = 100_000;
 const DEFAULT_MAX_BYTES: u64 = 128 * 1024 * 1024;
@@ -119,16 +121,9 @@ impl Work {
         let mark = keys::mark(stream);
         loop {
             let known = self.groups.lock().get(stream).map_or(0, |(count, _)| *count);
-            let trimming = self.link.run(&TRIM, 2, |command| {
-                command.arg(stream).arg(&mark).arg(known).arg(self.max_len).arg(self.max_bytes);
-            });
-            let (groups, removed, length, is_over, slowest): (
-                u64,
-                u64,
-                u64,
-                bool,
-                Option<Vec<u8>>,
-            ) = trimming.await?;
+            let arguments = (known, self.max_len, self.max_bytes);
+            let (groups, removed, length, is_over, slowest): TrimReply =
+                self.link.run(&TRIM, &[stream, &mark], arguments).await?;
             if groups >= known {
                 self.groups.lock().insert(stream.to_owned(), (groups, Instant::now()));
             }

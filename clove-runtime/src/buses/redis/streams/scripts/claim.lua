@@ -12,7 +12,7 @@ for _, pending in ipairs(redis.call('XPENDING', key, group, 'IDLE', ARGV[3], '-'
     local entry = redis.call('XCLAIM', key, group, ARGV[2], 0, id)[1]
     if entry then
       claimed[#claimed + 1] = { entry, math.min(deliveries + 1, 1000000) }
-      for _, value in ipairs(entry[2]) do bytes = bytes + #value end
+      bytes = bytes + size_of(entry)
       if #claimed == count or bytes > 4194304 then break end
     else
       -- Redis 6.2 leaves a deleted entry pending.

@@ -1,20 +1,14 @@
 -- Returns a subscription's backlog (nil where Redis cannot tell), pending and delayed counts, or nil if
 -- it does not exist.
 -- KEYS: channel, retry, quarantine, delayed. ARGV: group.
-local function group_of(key)
-  for _, group in ipairs(redis.call('EXISTS', key) == 1 and redis.call('XINFO', 'GROUPS', key) or {}) do
-    if group[2] == ARGV[1] then return { pending = group[6], delivered = group[8], lag = group[12] } end
-  end
-end
-
 local unread_copies, pending_copies = 0, 0
 for _, key in ipairs({ KEYS[2], KEYS[3] }) do
-  local pending = (group_of(key) or { pending = 0 }).pending
+  local pending = (find_group(key, ARGV[1]) or { pending = 0 }).pending
   pending_copies = pending_copies + pending
   unread_copies = unread_copies + math.max(0, redis.call('XLEN', key) - pending)
 end
 
-local channel, delayed = group_of(KEYS[1]), redis.call('ZCARD', KEYS[4])
+local channel, delayed = find_group(KEYS[1], ARGV[1]), redis.call('ZCARD', KEYS[4])
 if not channel then return false end
 local backlog = channel.lag
 if not backlog and #redis.call('XRANGE', KEYS[1], '(' .. channel.delivered, '+', 'COUNT', 1) == 0 then backlog = 0 end

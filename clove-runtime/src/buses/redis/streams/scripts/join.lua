@@ -6,23 +6,14 @@
 local channel, mark = KEYS[1], KEYS[4]
 local group, position, known = ARGV[1], ARGV[2], ARGV[3]
 
-local function groups_of(key)
-  local names = {}
-  for _, each in ipairs(redis.call('EXISTS', key) == 1 and redis.call('XINFO', 'GROUPS', key) or {}) do
-    names[each[2]] = true
-  end
-  return names
-end
-
 local function has_entry(id)
   return #redis.call('XRANGE', channel, id, id) > 0
 end
 
 for _, key in ipairs({ KEYS[2], KEYS[3] }) do
-  if not groups_of(key)[group] then redis.call('XGROUP', 'CREATE', key, group, '0', 'MKSTREAM') end
+  if not find_group(key, group) then redis.call('XGROUP', 'CREATE', key, group, '0', 'MKSTREAM') end
 end
-local groups = groups_of(channel)
-if groups[group] then return false end
+if find_group(channel, group) then return false end
 create_stream(channel, mark)
 
 -- Without that entry this may be a new stream, whose ids need not follow the old one's.
@@ -30,11 +21,10 @@ local is_new_stream = known ~= '' and not has_entry(known)
 if is_new_stream then position = '0' end
 
 local last_read = redis.call('ZRANGE', mark, 0, 0)[1]
-if last_read and next(groups) == nil and (known == '' or is_new_stream) then
+if last_read and #redis.call('XINFO', 'GROUPS', channel) == 0 and (known == '' or is_new_stream) then
   if position == '$' then position = has_entry(last_read) and last_read or '0' end
   for i = 4, #ARGV do
-    if not groups[ARGV[i]] then redis.call('XGROUP', 'CREATE', channel, ARGV[i], position) end
-    groups[ARGV[i]] = true
+    if not find_group(channel, ARGV[i]) then redis.call('XGROUP', 'CREATE', channel, ARGV[i], position) end
   end
 end
 redis.call('XGROUP', 'CREATE', channel, group, position)

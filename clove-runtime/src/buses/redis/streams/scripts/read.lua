@@ -3,8 +3,6 @@
 local reply = redis.call('XREADGROUP', unpack(ARGV))
 local delivered = {}
 for i = 1, reply and 0 or #KEYS - 1 do
-  for _, group in ipairs(redis.call('XINFO', 'GROUPS', KEYS[i])) do
-    if group[2] == ARGV[2] then delivered[i] = group[8] end
-  end
+  delivered[i] = find_group(KEYS[i], ARGV[2]).delivered
 end
 return { reply, delivered }

@@ -8,18 +8,12 @@ local function has_idle(key)
   return #redis.call('XPENDING', key, group, 'IDLE', ARGV[3], '-', '+', 1) > 0
 end
 
-local function last_delivered(key)
-  for _, each in ipairs(redis.call('XINFO', 'GROUPS', key)) do
-    if each[2] == group then return each[8] end
-  end
-end
-
 local function newest_after(key, id)
   return redis.call('XREVRANGE', key, '+', '(' .. id, 'COUNT', 1)[1]
 end
 
 local claimable = has_idle(channel) or has_idle(retry)
-local quarantined = has_idle(quarantine) or newest_after(quarantine, last_delivered(quarantine))
+local quarantined = has_idle(quarantine) or newest_after(quarantine, find_group(quarantine, group).delivered)
 
 local shared = claimable
 for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', channel, group)) do
@@ -27,8 +21,8 @@ for _, consumer in ipairs(redis.call('XINFO', 'CONSUMERS', channel, group)) do
 end
 local oldest = shared and redis.call('XPENDING', channel, group)[2]
 
-local delivered = last_delivered(channel)
-local newest, bytes = newest_after(channel, delivered), 0
-for _, value in ipairs(newest and newest[2] or {}) do bytes = bytes + #value end
+local delivered = find_group(channel, group).delivered
+local newest = newest_after(channel, delivered)
+local bytes = newest and size_of(newest) or 0
 local paused = redis.call('EXISTS', KEYS[4])
 return { claimable and 1 or 0, quarantined and 1 or 0, paused, delivered, shared and 1 or 0, oldest, bytes }

@@ -9,7 +9,7 @@ while not is_at_end and read < 1000 and bytes < 4194304 do
   for _, entry in ipairs(page) do
     local name = owner_of(entry[2])
     if name then added[name] = (added[name] or 0) + 1 end
-    for _, value in ipairs(entry[2]) do bytes = bytes + #value end
+    bytes = bytes + size_of(entry)
     position, read = entry[1], read + 1
   end
 end

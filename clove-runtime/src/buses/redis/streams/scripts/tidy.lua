@@ -20,11 +20,10 @@ if #groups == 1 and redis.call('XLEN', KEYS[2]) > 0 then
 end
 
 local noted = redis.call('ZRANGE', KEYS[4], 0, 0)[1]
-for _, each in ipairs(noted and redis.call('XINFO', 'GROUPS', KEYS[1]) or {}) do
-  if each[2] == group and precedes(noted, each[8]) then
-    -- A full server lets a script go on once it has removed something.
-    redis.call('ZREM', KEYS[4], noted)
-    redis.call('ZADD', KEYS[4], 0, each[8])
-  end
+local delivered = find_group(KEYS[1], group).delivered
+if noted and precedes(noted, delivered) then
+  -- A full server lets a script go on once it has removed something.
+  redis.call('ZREM', KEYS[4], noted)
+  redis.call('ZADD', KEYS[4], 0, delivered)
 end
 return 0

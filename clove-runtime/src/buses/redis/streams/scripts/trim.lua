@@ -7,22 +7,16 @@ local stream, max_len, max_bytes = KEYS[1], tonumber(ARGV[2]), tonumber(ARGV[3])
 -- Redis trims whole nodes, of up to 100 entries by default.
 local SLACK = 200
 
-local function size_of(entries)
-  local bytes = 0
-  for _, value in ipairs(entries[1][2]) do bytes = bytes + #value end
-  return bytes
-end
-
 -- About how many of the oldest entries must go for the rest to fit in `max_bytes`.
 local function excess_by_size(length)
   if not max_bytes or length == 0 then return 0 end
   -- Enough samples to measure every node of a stream that is near the limit.
   local bytes = redis.pcall('MEMORY', 'USAGE', stream, 'SAMPLES', 40000)
   if type(bytes) ~= 'number' then
-    bytes = length * size_of(redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1))
+    bytes = length * size_of(redis.call('XREVRANGE', stream, '+', '-', 'COUNT', 1)[1])
   end
   if bytes <= max_bytes then return 0 end
-  local oldest = size_of(redis.call('XRANGE', stream, '-', '+', 'COUNT', 1))
+  local oldest = size_of(redis.call('XRANGE', stream, '-', '+', 'COUNT', 1)[1])
   return math.ceil((bytes - max_bytes) / math.max(oldest, bytes / length))
 end
 
