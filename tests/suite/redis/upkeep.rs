@@ -42,6 +42,27 @@ async fn max_len_spares_a_pending_entry_and_trims_a_stream_without_groups() {
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
+async fn max_len_spares_what_a_rewound_group_will_read_again() {
+    let redis = Redis::start().await;
+    let fill = "for n = 1, 1000 do redis.call('XADD', KEYS[1], n .. '-0', 'd', '{}') end";
+    redis.send::<()>(redis::cmd("EVAL").arg(fill).arg(1).arg(CHANNEL)).await.unwrap();
+    for command in [
+        "XGROUP CREATE orders.created rewound 999-0",
+        "XREADGROUP GROUP rewound departed STREAMS orders.created >",
+        "XGROUP SETID orders.created rewound 300-0",
+    ] {
+        redis.call::<()>(command).await;
+    }
+    let app =
+        producer(streams().max_len(10).connect(redis.url()).await.unwrap(), &["jobs/email"]).await;
+    publish(&app, CHANNEL, [Job::new(1)]).await;
+    eventually("the trim", async || redis.len(CHANNEL).await < 1000).await;
+    let left = redis.len(CHANNEL).await;
+    assert!(left > 700, "only {left} entries are left");
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
 async fn old_names_and_acked_retries_are_removed_but_nothing_pending() {
     let redis = Redis::start().await;
     for command in [

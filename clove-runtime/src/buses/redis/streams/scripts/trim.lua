@@ -31,7 +31,9 @@ if excess <= 0 then return untouched end
 
 local floor, slowest = false, false
 for _, group in ipairs(groups) do
-  local needed = redis.call('XPENDING', stream, group[2])[2] or group[8]
+  local needed, oldest = group[8], redis.call('XPENDING', stream, group[2])[2]
+  -- A group that was rewound has pending entries after its position.
+  if oldest and precedes(oldest, needed) then needed = oldest end
   if not floor or precedes(needed, floor) then floor, slowest = needed, group[2] end
 end
 
