@@ -145,3 +145,15 @@ async fn the_documented_permissions_are_enough() {
     let refused = refusals.matches("\"object\"").count();
     assert_eq!(refused, refusals.matches("\"client|setinfo\"").count(), "{refusals}");
 }
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_sentinels_password_may_have_what_a_query_may_have() {
+    let primary = Redis::start().await;
+    let watch = format!("sentinel monitor main 127.0.0.1 {} 1", primary.port);
+    let sentinel = Redis::sentinel(&watch).await;
+    sentinel.call::<()>("ACL SETUSER default >a/b?c+d=").await;
+    let url = format!("redis+sentinel://127.0.0.1:{}/main", sentinel.port);
+    assert!(streams().connect(&url).await.is_err());
+    streams().connect(format!("{url}?sentinel_password=a/b?c+d=")).await.unwrap();
+}

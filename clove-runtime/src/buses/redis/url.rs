@@ -50,8 +50,11 @@ fn service(url: &Url) -> Result<Service> {
             "a Sentinel URL names its service: write `redis+sentinel://host:26379/mymaster`".into(),
         );
     }
-    let parameter =
-        |name| query.split('&').find_map(|pair| pair.strip_prefix(name)).unwrap_or_default();
+    let parameter = |name| {
+        let value = query.split('&').find_map(|pair| pair.strip_prefix(name)).unwrap_or_default();
+        // Before a host, these would end the login, and a part of it would be taken for the address.
+        value.replace('/', "%2F").replace('?', "%3F").replace('#', "%23")
+    };
     let own_credentials =
         format!("{}:{}@", parameter("sentinel_username="), parameter("sentinel_password="));
     let with_port = |host: &str| {
