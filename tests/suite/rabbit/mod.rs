@@ -4,6 +4,7 @@ mod boot;
 mod cluster;
 mod connections;
 mod dead_letters;
+mod flow_control;
 mod publishing;
 mod releases;
 mod retries;

@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::broker::Broker;
 use super::cursor::{DeadQueue, LetterCursor};
 use super::link::Link;
+use super::pause::PauseFlag;
 use super::sweep::Sweep;
-use super::topology::{Format, LANES, Lane};
+use super::topology::{Format, LANES, Lane, quorum};
 use crate::Result;
 use crate::adapter::{Admin, BoxFuture, Counts, Cursor, Subscription};
 
@@ -113,11 +114,23 @@ impl Admin for RabbitAdmin {
         })
     }
 
+    fn set_paused<'a>(
+        &'a self,
+        subscription: &'a Subscription,
+        is_paused: bool,
+    ) -> BoxFuture<'a, Result<()>> {
+        let flag = PauseFlag::new(&self.0, &self.0.queues(subscription, Format::Two));
+        Box::pin(async move { flag.set(is_paused).await })
+    }
+
     fn inspect<'a>(&'a self, subscription: &'a Subscription) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             let broker = &self.0;
             let queues = broker.queues_to_use(subscription).await?;
             if !broker.options.declare {
+                if subscription.exclusive {
+                    broker.declarer().await?.queue(&queues.lock(), quorum()).await?;
+                }
                 return broker.declare_all(&queues).await;
             }
             // Only a declaration compares a queue's arguments. On one that exists, it changes nothing.

@@ -112,7 +112,7 @@ impl Broker {
         // The broker owns the `amq.` exchanges.
         let create = self.options.declare && !name.starts_with("amq.");
         let existed = create && link.has_exchange(name).await?;
-        let fallback = topology::fallback_exchange(&self.options);
+        let fallback = topology::fallback_exchange(&self.options.exchange);
         let was_deleted = create && !existed && link.has_exchange(&fallback).await?;
 
         let declarer = Declarer::open(link, create).await?;
@@ -144,7 +144,7 @@ impl Broker {
     pub(super) async fn declare_fallback(&self, link: &Link) -> Result<()> {
         let declare = async || {
             let unrouted = &topology::unrouted_queue(&self.options);
-            let fallback = &topology::fallback_exchange(&self.options);
+            let fallback = &topology::fallback_exchange(&self.options.exchange);
             let declarer = Declarer::open(link, true).await?;
             declarer.queue(unrouted, topology::unrouted_arguments()).await?;
             declarer.exchange(unrouted, ExchangeKind::Fanout, None).await?;
@@ -165,7 +165,9 @@ impl Broker {
     /// From here on, what is published to the subscription's channel reaches it.
     pub(super) async fn bind(&self, queues: &Queues) -> Result<()> {
         let declarer = self.declarer().await?;
-        for exchange in [&topology::fallback_exchange(&self.options), &self.options.exchange] {
+        for exchange in
+            [&topology::fallback_exchange(&self.options.exchange), &self.options.exchange]
+        {
             declarer.bind(queues.of(Lane::Main), exchange, queues.subscription.channel).await?;
         }
         Ok(())

@@ -16,6 +16,7 @@ use lapin::types::FieldTable;
 use lapin::{BasicProperties, Channel, Consumer};
 use parking_lot::Mutex;
 use tokio::sync::MutexGuard;
+use tokio::time::Instant;
 use tokio_util::task::TaskTracker;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 
@@ -30,6 +31,7 @@ const ORDERED_REQUEUES: usize = 32;
 pub(super) struct Receipt {
     pub(super) channel: Arc<QueueChannel>,
     pub(super) tag: u64,
+    pub(super) received_at: Instant,
     pub(super) properties: Arc<BasicProperties>,
 }
 
@@ -98,7 +100,12 @@ impl QueueChannel {
     /// Deliveries must get their receipts in the order that they came.
     pub(super) fn receipt(self: &Arc<Self>, tag: u64, properties: BasicProperties) -> Receipt {
         self.unacked.lock().insert(tag);
-        Receipt { channel: Arc::clone(self), tag, properties: Arc::new(properties) }
+        Receipt {
+            channel: Arc::clone(self),
+            tag,
+            received_at: Instant::now(),
+            properties: Arc::new(properties),
+        }
     }
 
     /// If not, the broker has taken its messages back, and there is nothing to settle.
@@ -108,6 +115,10 @@ impl QueueChannel {
 
     pub(super) fn unacked(&self) -> Vec<u64> {
         self.unacked.lock().iter().copied().collect()
+    }
+
+    pub(super) fn queue(&self) -> &str {
+        &self.queue
     }
 
     /// For requests about other things than its deliveries.

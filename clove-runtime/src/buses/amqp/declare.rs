@@ -38,6 +38,10 @@ impl<'a> Declarer<'a> {
         self.link.request(declaring).await.map_err(|error| explain("exchange", name, error))
     }
 
+    pub(super) async fn delete_exchange(&self, name: &str) -> Result<()> {
+        self.link.request(self.channel.exchange_delete(name.into(), Default::default())).await
+    }
+
     pub(super) async fn queue(&self, name: &str, arguments: FieldTable) -> Result<()> {
         let options =
             QueueDeclareOptions { durable: true, passive: !self.create, ..Default::default() };

@@ -14,6 +14,7 @@ use super::declare::Declarer;
 use super::link::Link;
 use super::sender::Publish;
 use super::topology::{EXPELLED, dead_lettering_to};
+use super::wire;
 use crate::buses::shared::{envelope, stable_hash};
 use crate::{Headers, Result};
 
@@ -29,40 +30,47 @@ const DUE_ADDRESS: &str = "due";
 pub(super) const PARKED: &str = "clove.delay.parked";
 
 const QUEUE_HEADER: &str = "x-clove-queue";
+const EXCHANGE_HEADER: &str = "x-clove-exchange";
 const DELAYED_AT_HEADER: &str = "x-clove-delayed-at";
 const DUE_AT_HEADER: &str = "x-clove-due-at";
 
 /// Where a delayed message is going, and when.
 pub(super) struct Ticket {
-    pub(super) queue: String,
+    /// Empty for a retry, whose key is then the name of its queue.
+    pub(super) exchange: String,
+    pub(super) key: String,
     delayed_at: SystemTime,
     due_at: SystemTime,
 }
 
 impl Ticket {
-    pub(super) fn new(queue: &str, delay: Duration) -> Self {
+    pub(super) fn new(exchange: &str, key: &str, delay: Duration) -> Self {
         let now = SystemTime::now();
         // Headers have whole milliseconds, rounded down.
         let due_at = now + delay + Duration::from_millis(1);
-        Self { queue: queue.to_owned(), delayed_at: now, due_at }
+        Self { exchange: exchange.to_owned(), key: key.to_owned(), delayed_at: now, due_at }
     }
 
     pub(super) fn write(&self, headers: &mut Headers) {
-        headers.insert(QUEUE_HEADER.to_owned(), self.queue.clone());
+        headers.insert(QUEUE_HEADER.to_owned(), self.key.clone());
+        if !self.exchange.is_empty() {
+            headers.insert(EXCHANGE_HEADER.to_owned(), self.exchange.clone());
+        }
         headers.insert(DELAYED_AT_HEADER.to_owned(), envelope::write_time(self.delayed_at));
         headers.insert(DUE_AT_HEADER.to_owned(), envelope::write_time(self.due_at));
     }
 
     /// Removes it from the headers.
     pub(super) fn take(headers: &mut Headers) -> Option<Self> {
-        let queue = headers.shift_remove(QUEUE_HEADER)?;
+        let key = headers.shift_remove(QUEUE_HEADER)?;
+        let exchange = headers.shift_remove(EXCHANGE_HEADER).unwrap_or_default();
         let mut time = |name| {
             let milliseconds = headers.shift_remove(name)?.parse().ok()?;
             SystemTime::UNIX_EPOCH.checked_add(Duration::from_millis(milliseconds))
         };
         let delayed_at = time(DELAYED_AT_HEADER).unwrap_or(SystemTime::UNIX_EPOCH);
         let due_at = time(DUE_AT_HEADER).unwrap_or(SystemTime::UNIX_EPOCH);
-        Some(Self { queue, delayed_at, due_at })
+        Some(Self { exchange, key, delayed_at, due_at })
     }
 
     /// What is left of a delay that a policy has cut short, or that was too long for one pass. A clock
@@ -90,6 +98,13 @@ pub(super) fn quietest_queue() -> String {
 pub(super) fn to_relay(delay: Duration, body: Bytes, properties: BasicProperties) -> Publish {
     let (exchange, key) = route(delay, DUE_ADDRESS);
     Publish::new(&exchange, &key, body, properties)
+}
+
+/// Has the relay make the publish after `delay`.
+pub(super) fn publish_later(publish: Publish, delay: Duration) -> Publish {
+    let mut headers = wire::headers(&publish.properties);
+    Ticket::new(publish.exchange.as_str(), publish.key.as_str(), delay).write(&mut headers);
+    to_relay(delay, publish.body, wire::copy(&publish.properties, headers))
 }
 
 /// Reaches a retry queue of format 1, which is bound by a hash of its name, after `delay`.
@@ -168,11 +183,11 @@ mod tests {
         for _ in 0..1000 {
             let most = 1 << rng.u32(1..56);
             let delay = Duration::from_nanos(rng.u64(1..most));
-            let written = Ticket::new("q", delay);
+            let written = Ticket::new("e", "q", delay);
             let mut headers = Headers::new();
             written.write(&mut headers);
             let read = Ticket::take(&mut headers).unwrap();
-            assert!(headers.is_empty() && read.queue == "q");
+            assert!(headers.is_empty() && read.exchange == "e" && read.key == "q");
 
             let start = written.delayed_at;
             let waited = delay.mul_f64(rng.f64());

@@ -5,12 +5,10 @@ use std::collections::HashMap;
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
-use lapin::Channel;
 use parking_lot::Mutex;
 
 use super::broker::Broker;
 use super::error::is_unparsable;
-use super::link::if_present;
 use super::sender::Publish;
 use super::sweep::{Item, Sweep};
 use super::topology::{Format, Lane, Queues};
@@ -22,8 +20,6 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 pub(super) struct Leftovers {
     broker: Arc<Broker>,
-    /// Kept between looks, which come every second.
-    channel: Mutex<Option<Channel>>,
     /// Subscriptions that the task has yet to pick up.
     added: Mutex<Vec<Watched>>,
     /// By the name of the subscription's main queue.
@@ -41,12 +37,7 @@ struct Watched {
 
 impl Leftovers {
     pub(super) fn new(broker: &Arc<Broker>) -> Self {
-        Self {
-            broker: Arc::clone(broker),
-            channel: Mutex::default(),
-            added: Mutex::default(),
-            problems: Mutex::default(),
-        }
+        Self { broker: Arc::clone(broker), added: Mutex::default(), problems: Mutex::default() }
     }
 
     pub(super) async fn add(&self, queues: &Arc<Queues>) -> Result<()> {
@@ -85,25 +76,13 @@ impl Leftovers {
         }
     }
 
-    /// `None` if the queue does not exist.
-    async fn length(&self, queue: &str) -> Result<Option<u32>> {
-        let link = &self.broker.consuming;
-        let kept = self.channel.lock().take();
-        let channel = match kept {
-            Some(channel) if channel.status().connected() => channel,
-            _ => link.channel().await?,
-        };
-        let found = link.length(&channel, queue).await;
-        *self.channel.lock() = found.is_ok().then_some(channel);
-        if_present(found)
-    }
-
     async fn empty(&self, watched: &mut Watched, queues: &Queues) -> Result<()> {
+        let link = &self.broker.consuming;
         let lock = Some(queues.of(Lane::Main));
         let former = self.broker.queues(&queues.subscription, Format::One);
         let mut moved = Ok(());
         for lane in watched.former.clone() {
-            match self.length(former.of(lane)).await? {
+            match link.length_if_present(former.of(lane)).await? {
                 None => watched.former.retain(|known| *known != lane),
                 Some(0) => {}
                 Some(_) => {
@@ -118,7 +97,7 @@ impl Leftovers {
         }
 
         let unreadable = queues.of(Lane::Unreadable);
-        let count = self.length(unreadable).await?.unwrap_or(0);
+        let count = link.length_if_present(unreadable).await?.unwrap_or(0);
         if count == 0 || count == watched.stuck_at {
             return moved;
         }

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use lapin::options::{ConfirmSelectOptions, ExchangeDeclareOptions, QueueDeclareOptions};
 use lapin::types::FieldTable;
-use lapin::{Channel, Connection, ErrorKind, ExchangeKind};
+use lapin::{Channel, Connection, ErrorKind, ExchangeKind, Queue};
+use parking_lot::Mutex;
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
 
@@ -24,18 +25,26 @@ pub(super) struct Link {
     dialer: Arc<Dialer>,
     pub(super) timeout: Duration,
     connection: Arc<Reconnecting<Connection>>,
+    /// Kept between looks at a queue or an exchange, which come often.
+    spare_channel: Arc<Mutex<Option<Channel>>>,
     /// Drives the socket and the heartbeats, so that no handler can stop them.
     runtime: Handle,
 }
 
 impl Link {
     pub(super) fn new(dialer: Dialer, timeout: Duration, runtime: Handle) -> Self {
-        Self { dialer: Arc::new(dialer), timeout, connection: Arc::default(), runtime }
+        Self {
+            dialer: Arc::new(dialer),
+            timeout,
+            connection: Arc::default(),
+            spare_channel: Arc::default(),
+            runtime,
+        }
     }
 
     /// A link to the same broker, with a connection of its own.
     pub(super) fn another(&self) -> Self {
-        Self { connection: Arc::default(), ..self.clone() }
+        Self { connection: Arc::default(), spare_channel: Arc::default(), ..self.clone() }
     }
 
     pub(super) fn runtime(&self) -> &Handle {
@@ -87,37 +96,70 @@ impl Link {
         timeout(self.timeout, work).await.map_err(|_| self.no_answer())?
     }
 
-    /// How many messages wait in the queue. If it is missing, the broker closes the channel.
-    pub(super) async fn length(&self, channel: &Channel, queue: &str) -> Result<u32> {
+    /// If it is missing, the broker closes the channel.
+    pub(super) async fn find_queue(&self, channel: &Channel, queue: &str) -> Result<Queue> {
         let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-        match self
-            .request(channel.queue_declare(queue.into(), passive, FieldTable::default()))
-            .await
-        {
-            Ok(found) => Ok(found.message_count()),
-            Err(error) => Err(error.context(format!("the queue {queue:?} cannot be used"))),
-        }
+        let found =
+            self.request(channel.queue_declare(queue.into(), passive, FieldTable::default()));
+        found.await.map_err(|error| error.context(format!("the queue {queue:?} cannot be used")))
+    }
+
+    /// How many messages wait in the queue, once it has had what `channel` sent before.
+    pub(super) async fn length(&self, channel: &Channel, queue: &str) -> Result<u32> {
+        Ok(self.find_queue(channel, queue).await?.message_count())
+    }
+
+    pub(super) async fn queue_length(&self, queue: &str) -> Result<u32> {
+        let channel = self.spare_channel().await?;
+        self.keep_spare(self.length(&channel, queue).await, channel)
     }
 
     /// `None` if the queue does not exist.
     pub(super) async fn length_if_present(&self, queue: &str) -> Result<Option<u32>> {
-        if_present(self.length(&self.channel().await?, queue).await)
+        if_present(self.queue_length(queue).await)
     }
 
     pub(super) async fn has_queue(&self, queue: &str) -> Result<bool> {
         Ok(self.length_if_present(queue).await?.is_some())
     }
 
-    /// If it is missing, the broker closes the channel.
-    pub(super) async fn find_exchange(&self, channel: &Channel, name: &str) -> Result<()> {
+    pub(super) async fn consumer_count(&self, queue: &str) -> Result<u32> {
+        let channel = self.spare_channel().await?;
+        Ok(self.keep_spare(self.find_queue(&channel, queue).await, channel)?.consumer_count())
+    }
+
+    pub(super) async fn find_exchange(&self, name: &str) -> Result<()> {
+        let channel = self.spare_channel().await?;
         let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
         let kind = ExchangeKind::Topic;
-        self.request(channel.exchange_declare(name.into(), kind, passive, FieldTable::default()))
-            .await
+        let find = channel.exchange_declare(name.into(), kind, passive, FieldTable::default());
+        let found = self.request(find).await;
+        self.keep_spare(found, channel)
     }
 
     pub(super) async fn has_exchange(&self, name: &str) -> Result<bool> {
-        Ok(if_present(self.find_exchange(&self.channel().await?, name).await)?.is_some())
+        Ok(if_present(self.find_exchange(name).await)?.is_some())
+    }
+
+    async fn spare_channel(&self) -> Result<Channel> {
+        let spare = self.spare_channel.lock().take();
+        match spare {
+            Some(channel) if channel.status().connected() => Ok(channel),
+            _ => self.channel().await,
+        }
+    }
+
+    fn keep_spare<T>(&self, answer: Result<T>, channel: Channel) -> Result<T> {
+        if answer.is_ok() {
+            *self.spare_channel.lock() = Some(channel);
+        }
+        answer
+    }
+
+    /// `None` if heartbeats are off, or there is no connection.
+    pub(super) fn heartbeat(&self) -> Option<Duration> {
+        let seconds = self.connection.current()?.configuration().heartbeat();
+        (seconds > 0).then(|| Duration::from_secs(seconds.into()))
     }
 
     /// Whether the broker has stopped reading from this connection, because of an alarm.
@@ -164,7 +206,7 @@ impl Link {
     }
 }
 
-pub(super) fn if_present<T>(found: Result<T>) -> Result<Option<T>> {
+fn if_present<T>(found: Result<T>) -> Result<Option<T>> {
     match found {
         Err(error) if is_missing(&error) => Ok(None),
         found => found.map(Some),

@@ -12,8 +12,11 @@ mod error;
 mod leftovers;
 mod letter;
 mod link;
+mod lock;
+mod pause;
 mod probe;
 mod publisher;
+mod quarantine;
 mod reader;
 mod relay;
 mod sender;
@@ -87,7 +90,8 @@ impl Bus for RabbitMq {
 
     fn features(&self) -> Features {
         let admin = RabbitAdmin(Arc::clone(&self.broker));
-        Features::default().system("rabbitmq").durable().admin(admin)
+        let features = Features::default().system("rabbitmq").durable().admin(admin);
+        features.delays(true).pause(true).lock(true).ordering(true)
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::time::Duration;
 
 use tokio::time::{Instant, timeout_at};
 
@@ -9,9 +10,9 @@ use super::broker::Broker;
 use super::error::{Refusal, is_missing, kind_of};
 use super::sender::{Answer, Publish, Sender};
 use super::writer::Writer;
-use super::{topology, wire};
+use super::{delay, topology, wire};
 use crate::adapter::Outgoing;
-use crate::buses::shared::retry_until;
+use crate::buses::shared::{PendingSetup, retry_until};
 use crate::{BrokerError, BrokerErrorKind, Error, PublishError, Result};
 
 /// Taken to be under any broker's `max_message_size`.
@@ -25,6 +26,7 @@ pub(super) struct Publisher {
     trial: tokio::sync::Mutex<Writer>,
     largest_accepted: AtomicUsize,
     fallback: Writer,
+    delay_setup: PendingSetup,
 }
 
 impl Publisher {
@@ -34,8 +36,10 @@ impl Publisher {
             trial: Writer::new(&broker.publishing).into(),
             largest_accepted: SMALL_BODY.into(),
             fallback: Writer::new(&broker.publishing),
+            delay_setup: PendingSetup::default(),
             broker,
         };
+        publisher.delay_setup.set();
         publisher.sender(&publisher.shared).await?;
         Ok(publisher)
     }
@@ -47,11 +51,16 @@ impl Publisher {
     pub(super) async fn publish(&self, message: &Outgoing) -> Result<(), PublishError> {
         let name = message.channel();
         let deadline = Instant::now() + self.broker.options.timeout;
-        let mut answer = self.send(deadline, message).await?;
+        let publish = wire::outgoing(&self.broker.options.exchange, message)
+            .map_err(|problem| PublishError::invalid(name, problem))?;
+        if let Some(delay) = message.delay() {
+            return Box::pin(self.publish_later(deadline, name, publish, delay)).await;
+        }
+        let mut answer = self.send(deadline, name, publish).await?;
         if self.broker.options.declare
             && let Answer::Unrouted(properties) = answer
         {
-            let fallback = topology::fallback_exchange(&self.broker.options);
+            let fallback = topology::fallback_exchange(&self.broker.options.exchange);
             let publish = Publish::new(&fallback, name, message.body().clone(), *properties);
             answer = Box::pin(self.send_to_fallback(deadline, publish)).await?;
         }
@@ -68,12 +77,42 @@ impl Publisher {
         }
     }
 
-    async fn send(&self, deadline: Instant, message: &Outgoing) -> Result<Answer, PublishError> {
-        let name = message.channel();
-        let size = message.body().len();
-        let publish = wire::outgoing(&self.broker.options.exchange, message)
-            .map_err(|problem| PublishError::invalid(name, problem))?;
+    async fn publish_later(
+        &self,
+        deadline: Instant,
+        name: &str,
+        publish: Publish,
+        delay: Duration,
+    ) -> Result<(), PublishError> {
+        let broker = &self.broker;
+        let declare = || async {
+            if broker.options.declare {
+                broker.declare_fallback(&broker.consuming).await?;
+            } else {
+                broker.declarer().await?.queue(delay::DUE, topology::quorum()).await?;
+            }
+            broker.declare_delays().await
+        };
+        let declare = || self.delay_setup.run_if_set(declare);
+        retry_until(deadline, declare).await.map_err(|error| not_sent(name, error))?;
 
+        let error = match self.send(deadline, name, delay::publish_later(publish, delay)).await {
+            Ok(Answer::Stored) => return Ok(()),
+            Ok(_) => PublishError::new(name, BrokerError::refused("no delay queue took it")),
+            Err(error) => error,
+        };
+        self.delay_setup.set();
+        broker.delays_are_missing();
+        Err(error)
+    }
+
+    async fn send(
+        &self,
+        deadline: Instant,
+        name: &str,
+        publish: Publish,
+    ) -> Result<Answer, PublishError> {
+        let size = publish.body.len();
         let is_largest = || size > self.largest_accepted.load(Relaxed);
         let mut trial = None;
         if is_largest() {

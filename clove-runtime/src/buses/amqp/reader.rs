@@ -6,8 +6,8 @@
 //! A quorum queue sends what was under way after it has confirmed a cancel. The client drops that, and
 //! the queue counts it as delivered. So a consumer is cancelled while its prefetch is full, if possible.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use futures_util::stream::Fuse;
@@ -18,9 +18,10 @@ use tokio::time::Instant;
 use super::channel::{Channels, QueueChannel, Receipt};
 use super::error::{Refusal, from_client};
 use super::link::Link;
+use super::lock::Lock;
 use super::topology::{Lane, Queues};
 use super::wire;
-use crate::adapter::{Delivery, Demand, Inbox};
+use crate::adapter::{Delivery, Demand, Fetch, Inbox};
 use crate::buses::shared::envelope;
 use crate::{BrokerError, Result};
 
@@ -28,6 +29,8 @@ use crate::{BrokerError, Result};
 const RESIZE_AFTER: Duration = Duration::from_millis(200);
 /// RabbitMQ has no prefetch in bytes, so when messages turn large this many arrive before that is known.
 const MAX_READ_AHEAD: usize = 128;
+/// It has to cover what waits behind blocked keys too.
+const ORDERED_PREFETCH: usize = 1024;
 
 pub(super) struct Reader {
     link: Link,
@@ -37,7 +40,7 @@ pub(super) struct Reader {
     /// Whether it has run before, and so has failed.
     has_run: AtomicBool,
     /// The inbox starts with no read-ahead, so this is how many messages the handlers take at once.
-    smallest_window: AtomicUsize,
+    first_window: OnceLock<usize>,
     starting: tokio::sync::Mutex<()>,
 }
 
@@ -59,13 +62,16 @@ impl Reader {
             lane,
             channels,
             has_run: AtomicBool::new(false),
-            smallest_window: AtomicUsize::new(usize::MAX),
+            first_window: OnceLock::new(),
             starting: tokio::sync::Mutex::default(),
         })
     }
 
     /// Runs until something fails.
-    pub(super) async fn run(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+    pub(super) async fn run(&self, inbox: &Inbox<Receipt>, lock: &Lock) -> Result<()> {
+        if self.queues.subscription.ordered {
+            return self.run_ordered(inbox, lock).await;
+        }
         // If a message broke the connection, those behind it should not be charged with it again.
         let mut takes_one = self.has_run.swap(true, Relaxed);
         loop {
@@ -94,6 +100,58 @@ impl Reader {
         }
     }
 
+    /// RabbitMQ puts back one consumer's messages in order, but behind any that were put back earlier.
+    /// So one consumer holds all that is unsettled, and the next has the prefetch to take it all again.
+    async fn run_ordered(&self, inbox: &Inbox<Receipt>, lock: &Lock) -> Result<()> {
+        loop {
+            self.channels.all_closed().await;
+            inbox.room(0).await;
+            let fetch = inbox.fetch().await;
+            let turn = lock.turn();
+            if turn.is_cancelled() || self.window(inbox).is_none() {
+                fetch.interrupted().await;
+                continue;
+            }
+            let consumer = self.start(self.ordered_prefetch()).await?;
+            let receiving = self.receive_ordered(consumer, inbox, fetch);
+            turn.run_until_cancelled(receiving).await.transpose()?;
+        }
+    }
+
+    /// Returns at a pause during which nothing is unsettled. In any other, deliveries wait in the client.
+    async fn receive_ordered<'a>(
+        &self,
+        mut consumer: Consumer,
+        inbox: &'a Inbox<Receipt>,
+        mut fetch: Fetch<'a, Receipt>,
+    ) -> Result<()> {
+        loop {
+            tokio::select! {
+                biased;
+                () = fetch.interrupted() => self.push_arrived(&mut consumer, None, inbox),
+                received = self.push_next(&mut consumer, inbox) => {
+                    received?;
+                    continue;
+                }
+            }
+            if consumer.channel.unacked().is_empty() {
+                return Ok(());
+            }
+            drop(fetch);
+            fetch = inbox.fetch().await;
+        }
+    }
+
+    /// Why an ordered subscription gets no more messages from this queue, if it does not.
+    pub(super) fn problem(&self, held: &[Receipt], inbox: &Inbox<Receipt>) -> Option<String> {
+        let queue = self.queues.of(self.lane);
+        let count = held.iter().filter(|receipt| receipt.channel.queue() == queue).count();
+        let (ready, _) = inbox.waiting();
+        (count >= self.ordered_prefetch() && ready == 0).then(|| {
+            format!("{count} messages are held back behind their keys, so other keys wait too")
+        })
+    }
+
     /// Waits for a consumer that is being started.
     pub(super) async fn started(&self) {
         drop(self.starting.lock().await);
@@ -106,8 +164,14 @@ impl Reader {
     /// `None` if no messages are wanted.
     fn window(&self, inbox: &Inbox<Receipt>) -> Option<usize> {
         let Demand::Open { window, .. } = inbox.demand() else { return None };
-        let slots = self.smallest_window.fetch_min(window, Relaxed).min(window);
-        Some(window.min(slots + MAX_READ_AHEAD))
+        let slots =
+            self.first_window.get_or_init(|| window.max(self.queues.subscription.max_in_flight));
+        // A prefetch of zero would mean no limit.
+        Some(window.clamp(1, slots + MAX_READ_AHEAD))
+    }
+
+    fn ordered_prefetch(&self) -> usize {
+        ORDERED_PREFETCH.max(self.first_window.get().map_or(0, |slots| slots * 2))
     }
 
     async fn start(&self, prefetch: usize) -> Result<Consumer> {
@@ -180,11 +244,7 @@ impl Reader {
         let prefetch = consumer.prefetch;
         let mut fitted_at = Instant::now();
         loop {
-            let Some(first) = consumer.deliveries.next().await else {
-                let cancelled = BrokerError::refused("RabbitMQ cancelled the consumer");
-                return Err(cancelled.with_source(Refusal::Missing).into());
-            };
-            self.push_arrived(consumer, Some(first.map_err(from_client)?), inbox);
+            self.push_next(consumer, inbox).await?;
             let Some(window) = self.window(inbox).filter(|_| !takes_one) else { return Ok(()) };
             let now = Instant::now();
             let is_due = window >= prefetch * 8 || now - fitted_at >= RESIZE_AFTER;
@@ -202,6 +262,16 @@ impl Reader {
         channel.cancel(consumer.deliveries.get_ref()).await?;
         let rest: Vec<_> = self.link.request(consumer.deliveries.try_collect()).await?;
         inbox.push(rest.into_iter().map(|sent| delivery(&self.queues, self.lane, &channel, sent)));
+        Ok(())
+    }
+
+    /// Waits for a delivery. Safe to cancel.
+    async fn push_next(&self, consumer: &mut Consumer, inbox: &Inbox<Receipt>) -> Result<()> {
+        let Some(first) = consumer.deliveries.next().await else {
+            let cancelled = BrokerError::refused("RabbitMQ cancelled the consumer");
+            return Err(cancelled.with_source(Refusal::Missing).into());
+        };
+        self.push_arrived(consumer, Some(first.map_err(from_client)?), inbox);
         Ok(())
     }
 

@@ -1,4 +1,4 @@
-//! Takes messages whose delay is over to their own queues, for every application on the virtual host.
+//! Takes messages whose delay is over to their own queues or exchanges, for every application on the virtual host.
 //!
 //! RabbitMQ could do that itself, but a delay queue moves nothing more while a few of its messages are
 //! refused. Here a refused message is delayed again, and holds up no other.
@@ -11,16 +11,17 @@ use bytes::Bytes;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 use lapin::BasicProperties;
+use lapin::types::ShortString;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::broker::Broker;
 use super::channel::{Channels, Receipt};
 use super::delay::{self, Ticket};
-use super::error::{from_client, is_missing};
+use super::error::{Refusal, from_client, is_missing};
 use super::sender::Publish;
-use super::wire;
 use super::writer::Writer;
+use super::{topology, wire};
 use crate::adapter::Backoff;
 use crate::{BrokerError, Error, Result};
 
@@ -36,7 +37,10 @@ pub(super) struct Relay {
     writer: Writer,
     /// For queues that have failed. One that does not answer can stall its whole channel.
     failing_writer: Writer,
+    /// For delayed publishes. One whose exchange is missing closes its whole channel.
+    exchange_writer: Writer,
     failing_queues: Mutex<HashMap<String, Failing>>,
+    publish_failure: Mutex<Option<(String, Instant)>>,
     own_failure: Mutex<Option<(String, Instant)>>,
 }
 
@@ -53,7 +57,9 @@ impl Relay {
             broker: Arc::clone(broker),
             writer: Writer::new(&broker.publishing),
             failing_writer: Writer::new(&broker.publishing),
+            exchange_writer: Writer::new(&broker.publishing),
             failing_queues: Mutex::default(),
+            publish_failure: Mutex::default(),
             own_failure: Mutex::default(),
         }
     }
@@ -66,6 +72,28 @@ impl Relay {
         let own = self.own_failure.lock().clone().filter(|(_, until)| now < *until);
         let cause = failing.get(queue).map(|it| it.cause.clone()).or(own.map(|(cause, _)| cause))?;
         Some(format!("retries are late: {cause}"))
+    }
+
+    /// Makes a delayed publish. Returns `false` if it must wait for `pause` and come again.
+    async fn publish(&self, publish: Publish, pause: Duration) -> bool {
+        let exchange = publish.exchange.to_string();
+        let mut stored = self.exchange_writer.store(publish.clone()).await;
+        if stored.as_ref().is_err_and(|error| Refusal::of(error) == Some(Refusal::NoRoute)) {
+            let exchange = ShortString::truncated(topology::fallback_exchange(&exchange));
+            stored = self.exchange_writer.store(Publish { exchange, ..publish }).await;
+        }
+        if let Err(error) = &stored
+            && exchange == self.broker.options.exchange
+        {
+            let problem = format!("delayed messages are late: {error}");
+            *self.publish_failure.lock() = Some((problem, Instant::now() + pause + SHOWN_FOR));
+        }
+        stored.is_ok()
+    }
+
+    pub(super) fn publish_problem(&self) -> Option<String> {
+        let (problem, until) = self.publish_failure.lock().clone()?;
+        (Instant::now() < until).then_some(problem)
     }
 
     /// Returns `false` if the message must wait for `pause` and come again.
@@ -171,7 +199,13 @@ impl Relay {
         let remaining = ticket.remaining(now);
         if remaining.is_none() {
             let copy = wire::copy(properties, headers.clone());
-            if self.deliver(Publish::to_queue(&ticket.queue, body.clone(), copy), pause).await {
+            let copy = Publish::new(&ticket.exchange, &ticket.key, body.clone(), copy);
+            let is_stored = if ticket.exchange.is_empty() {
+                self.deliver(copy, pause).await
+            } else {
+                self.publish(copy, pause).await
+            };
+            if is_stored {
                 return Ok(());
             }
         }

@@ -3,15 +3,16 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use lapin::Channel;
-use parking_lot::Mutex;
 use tokio::time::sleep;
 
 use super::broker::Broker;
-use super::channel::{Channels, QueueChannel, Receipt};
+use super::channel::{QueueChannel, Receipt};
 use super::delay::{self, Ticket};
 use super::error::is_missing;
-use super::reader::{self, Reader};
+use super::lock::Lock;
+use super::pause::PauseFlag;
+use super::quarantine::Quarantine;
+use super::reader::Reader;
 use super::sender::Publish;
 use super::tasks::Tasks;
 use super::topology::{Format, Lane, Queues};
@@ -19,7 +20,10 @@ use super::wire;
 use super::writer::Writer;
 use crate::adapter::{Delivery, Inbox, Release, Source, Subscription, Terms};
 use crate::buses::shared::{PendingSetup, envelope};
-use crate::{Headers, Result};
+use crate::{BrokerError, Headers, Result};
+
+/// RabbitMQ closes a channel that has held a message for its `consumer_timeout`, 30 minutes by default.
+const LONGEST_HOLD: Duration = Duration::from_secs(15 * 60);
 
 pub(super) struct QueueSource {
     broker: Arc<Broker>,
@@ -27,10 +31,9 @@ pub(super) struct QueueSource {
     queues: Arc<Queues>,
     main: Reader,
     retries: Reader,
-    /// For watching, and for the quarantine.
-    channels: Channels,
-    /// Format 1's, until it is found to be missing. Clove 0.1 can fill it at any time.
-    former_quarantine: Mutex<Option<String>>,
+    quarantine: Quarantine,
+    pause: PauseFlag,
+    lock: Lock,
     /// Set when something has turned out to be missing.
     setup: PendingSetup,
     writer: Writer,
@@ -44,23 +47,23 @@ impl QueueSource {
     ) -> Result<Self> {
         let queues = Arc::new(broker.queues_to_use(subscription).await?);
         tasks.subscribe(&queues).await?;
-        let mut former_quarantine = None;
-        if queues.format == Format::Two && broker.has_seen_format_1().await? {
-            let former = broker.queues(subscription, Format::One);
-            former_quarantine = Some(former.of(Lane::Quarantine).to_owned());
-        }
         let source = Self {
             broker: Arc::clone(broker),
             tasks: Arc::clone(tasks),
             main: Reader::new(&broker.consuming, &queues, Lane::Main).await?,
             retries: Reader::new(&broker.consuming, &queues, Lane::Retry).await?,
+            quarantine: Quarantine::new(broker, &queues).await?,
+            pause: PauseFlag::new(broker, &queues),
+            lock: Lock::new(broker, &queues),
             queues,
-            channels: Channels::new(&broker.consuming),
-            former_quarantine: Mutex::new(former_quarantine),
             setup: PendingSetup::default(),
             writer: Writer::new(&broker.publishing),
         };
-        source.channels.reserve(2).await?;
+        if subscription.exclusive {
+            source.lock.declare().await?;
+        }
+        // It also sets the flag up, so that a consumer that has started can be paused.
+        source.pause.is_set().await?;
         // An alarm must not stop a consumer from starting.
         broker.publishing.unless_blocked(source.writer.open()).await.transpose()?;
         Ok(source)
@@ -73,69 +76,73 @@ impl QueueSource {
     async fn read_until_error(&self, inbox: &Inbox<Receipt>) -> Result<()> {
         self.tasks.probe.check_majority()?;
         self.declare_if_needed().await?;
-        let quarantine = self.channels.open(self.queues.of(Lane::Quarantine)).await?;
-        self.check_quarantine(&quarantine, inbox).await?;
-        let watch = self.watch(&quarantine, inbox);
-        tokio::try_join!(self.main.run(inbox), self.retries.run(inbox), watch).map(drop)
+        self.report_state(inbox).await?;
+        let main = self.main.run(inbox, &self.lock);
+        let retries = self.retries.run(inbox, &self.lock);
+        tokio::try_join!(main, retries, self.watch(inbox)).map(drop)
     }
 
-    /// Notices a dead connection and missing queues, and shows the bus's problems in health.
-    async fn watch(&self, quarantine: &QueueChannel, inbox: &Inbox<Receipt>) -> Result<()> {
-        loop {
-            revoke_closed(inbox);
-            self.declare_if_needed().await?;
-            self.check_nothing_is_deleted(quarantine.raw()).await?;
-            self.tasks.probe.check_majority()?;
-            // A queue that has no leader tells its length, but starts no consumer.
-            self.main.started().await;
-            self.retries.started().await;
-            inbox.connected();
-            let problems = self.tasks.problems(&self.queues);
-            let _reported: Vec<_> = problems.iter().map(|problem| inbox.report(problem)).collect();
-            sleep(self.broker.watch_interval()).await;
-            self.check_quarantine(quarantine, inbox).await?;
-        }
-    }
-
-    /// Looks for what no consumer would miss if it were deleted, as by an `expires` policy.
-    async fn check_nothing_is_deleted(&self, channel: &Channel) -> Result<()> {
-        let link = &self.broker.consuming;
-        link.find_exchange(channel, &self.broker.options.exchange).await?;
-        link.length(channel, self.queues.of(Lane::Dead)).await?;
-        link.length(channel, self.queues.of(Lane::Unreadable)).await?;
-        Ok(())
-    }
-
-    async fn check_quarantine(&self, channel: &QueueChannel, inbox: &Inbox<Receipt>) -> Result<()> {
-        if channel.length().await? > 0 || self.former_quarantine_with_messages().await?.is_some() {
+    async fn report_state(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        inbox.set_paused(self.pause.is_set().await?);
+        if self.quarantine.has_messages().await? {
             inbox.check_quarantine();
         }
         Ok(())
     }
 
-    async fn former_quarantine_with_messages(&self) -> Result<Option<String>> {
-        let Some(queue) = self.former_quarantine.lock().clone() else { return Ok(None) };
-        let Some(length) = self.broker.consuming.length_if_present(&queue).await? else {
-            *self.former_quarantine.lock() = None;
-            return Ok(None);
-        };
-        Ok((length > 0).then_some(queue))
+    /// Notices a dead connection and missing queues, and shows the bus's problems in health.
+    async fn watch(&self, inbox: &Inbox<Receipt>) -> Result<()> {
+        loop {
+            self.revoke_closed(inbox);
+            self.declare_if_needed().await?;
+            self.check_nothing_is_deleted().await?;
+            self.tasks.probe.check_majority()?;
+            // A queue that has no leader tells its length, but starts no consumer.
+            self.main.started().await;
+            self.retries.started().await;
+            inbox.connected();
+            let mut problems = self.tasks.problems(&self.queues);
+            if self.is_ordered() {
+                problems.extend(self.check_held(inbox)?);
+            }
+            let _reported: Vec<_> = problems.iter().map(|problem| inbox.report(problem)).collect();
+            sleep(self.broker.watch_interval()).await;
+            self.report_state(inbox).await?;
+        }
     }
 
-    /// Adds messages from the front of `queue` until there are `limit`, or it is empty.
-    async fn take_quarantined(
-        &self,
-        queue: &str,
-        limit: usize,
-        taken: &mut Vec<Delivery<Receipt>>,
-    ) -> Result<()> {
-        let channel = self.channels.open(queue).await?;
-        while taken.len() < limit
-            && let Some(sent) = channel.get().await?
-        {
-            taken.push(reader::delivery(&self.queues, Lane::Quarantine, &channel, sent));
-        }
+    /// Looks for what no consumer would miss if it were deleted, as by an `expires` policy.
+    async fn check_nothing_is_deleted(&self) -> Result<()> {
+        let link = &self.broker.consuming;
+        link.find_exchange(&self.broker.options.exchange).await?;
+        link.queue_length(self.queues.of(Lane::Dead)).await?;
+        link.queue_length(self.queues.of(Lane::Unreadable)).await?;
         Ok(())
+    }
+
+    fn is_ordered(&self) -> bool {
+        self.queues.subscription.ordered
+    }
+
+    /// The broker has taken back what it sent on a channel that has closed. An ordered subscription
+    /// ends its turn instead, since later messages would take the place of those that are dropped.
+    fn revoke_closed(&self, inbox: &Inbox<Receipt>) {
+        if !self.is_ordered() {
+            drop(inbox.revoke(|receipt| !receipt.channel.is_open()));
+        }
+    }
+
+    /// For an ordered subscription. Returns what its health should show.
+    fn check_held(&self, inbox: &Inbox<Receipt>) -> Result<Option<String>> {
+        let held = inbox.held();
+        if held.iter().any(|receipt| !receipt.channel.is_open()) {
+            return Err(BrokerError::unknown("RabbitMQ took back messages that were held").into());
+        }
+        // The engine then stores each waiting retry with its due time, and the next turn reads it anew.
+        if held.iter().any(|receipt| receipt.received_at.elapsed() > LONGEST_HOLD) {
+            self.lock.end_turn();
+        }
+        Ok(self.main.problem(&held, inbox).or_else(|| self.retries.problem(&held, inbox)))
     }
 
     /// Writes a copy to `lane`, and once that is confirmed acks the original.
@@ -152,8 +159,9 @@ impl QueueSource {
         self.declare_if_needed().await?;
         let properties = wire::copy(&receipt.properties, headers);
         let copy = Publish::to_queue(self.queues.of(lane), message.body().clone(), properties);
-        // A release is such a retry, and during an alarm the engine can requeue the message instead.
-        let stored = if lane == Lane::Retry {
+        // These may be releases, and during an alarm the engine can requeue the message instead.
+        let is_release = lane == Lane::Retry || (lane == Lane::Quarantine && self.is_ordered());
+        let stored = if is_release {
             self.writer.store_unless_blocked(copy).await
         } else {
             self.writer.store(copy).await
@@ -184,7 +192,7 @@ impl QueueSource {
         let copy = if self.queues.format == Format::One {
             delay::to_format_1_queue(queue, delay, body, wire::copy(&receipt.properties, headers))
         } else {
-            Ticket::new(queue, delay).write(&mut headers);
+            Ticket::new("", queue, delay).write(&mut headers);
             delay::to_relay(delay, body, wire::copy(&receipt.properties, headers))
         };
         let stored = self.writer.store(copy).await;
@@ -204,12 +212,13 @@ impl Source for QueueSource {
         Terms::default()
             .release(Release::Counted)
             .max_deliveries(self.broker.options.max_deliveries)
+            .lock_lease(self.lock.lease())
             .runtime(self.broker.runtime().clone())
     }
 
     async fn read(&self, inbox: &Inbox<Receipt>) -> Result<()> {
         let ended = self.read_until_error(inbox).await;
-        revoke_closed(inbox);
+        self.revoke_closed(inbox);
         if ended.as_ref().is_err_and(is_missing) {
             self.setup.set();
         }
@@ -249,36 +258,54 @@ impl Source for QueueSource {
 
     async fn release(&self, deliveries: &[Delivery<Receipt>]) -> Result<()> {
         for (channel, tags) in by_channel(deliveries.iter().map(|delivery| &delivery.receipt)) {
+            if channel.queue() == self.queues.of(Lane::Quarantine) {
+                self.quarantine.mark_unsorted();
+            } else if self.is_ordered() {
+                // They go back together and in order when the turn ends, which closes their channel.
+                continue;
+            }
             channel.requeue(&tags).await?;
         }
         Ok(())
     }
 
     async fn quarantine(&self, delivery: &Delivery<Receipt>, headers: &Headers) -> Result<()> {
-        self.move_to(Lane::Quarantine, delivery, envelope::copy(&delivery.message, headers)).await
+        let mut headers = envelope::copy(&delivery.message, headers);
+        self.quarantine.add_position(&delivery.receipt, &mut headers);
+        let moved = self.move_to(Lane::Quarantine, delivery, headers).await;
+        self.quarantine.mark_unsorted();
+        moved
     }
 
     async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
-        // Format 1's are read where they are, since a copy would not have their delivery counts.
-        let former = self.former_quarantine_with_messages().await?;
-        let queue = former.as_deref().unwrap_or(self.queues.of(Lane::Quarantine));
-        let mut taken = Vec::new();
-        match self.take_quarantined(queue, limit, &mut taken).await {
-            Err(error) if taken.is_empty() => Err(error),
-            // Each of these has been charged with a delivery, so it should run.
-            _ => Ok(taken),
+        if self.is_ordered() && self.lock.turn().is_cancelled() {
+            return Err(BrokerError::not_sent("this replica's turn has ended").into());
         }
+        let read = self.quarantine.read(limit, &self.writer).await;
+        if read.is_err() && self.is_ordered() {
+            // A message may have been taken and not seen, and no later one may pass it.
+            self.lock.end_turn();
+        }
+        read
+    }
+
+    async fn lock(&self) -> Result<bool> {
+        if self.lock.turn().is_cancelled() {
+            self.quarantine.mark_unsorted();
+        }
+        self.lock.take().await
+    }
+
+    async fn unlock(&self) -> Result<()> {
+        self.lock.release();
+        Ok(())
     }
 
     async fn close(&self) -> Result<()> {
-        tokio::join!(self.main.closed(), self.retries.closed(), self.channels.all_closed());
+        tokio::join!(self.main.closed(), self.retries.closed(), self.quarantine.closed());
+        self.lock.close().await;
         Ok(())
     }
-}
-
-/// The broker has taken back what it sent on a channel that has closed.
-fn revoke_closed(inbox: &Inbox<Receipt>) {
-    drop(inbox.revoke(|receipt| !receipt.channel.is_open()));
 }
 
 async fn ack_copied(original: &Receipt) {

@@ -76,6 +76,7 @@ impl Tasks {
         let problems = [
             blocked.map(|cause| format!("retries and dead letters must wait: {cause}")),
             self.relay.problem(queues.of(Lane::Retry)),
+            self.relay.publish_problem(),
             self.probe.problem(),
             self.unrouted.problem(),
             self.leftovers.problem(queues.of(Lane::Main)),

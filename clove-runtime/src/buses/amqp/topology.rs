@@ -52,7 +52,7 @@ pub(super) struct Queues {
 impl Queues {
     pub(super) fn new(options: &Options, subscription: &Subscription, format: Format) -> Self {
         let main = format!("clove:{}:{}", escape(subscription.name), escape(subscription.channel));
-        let main = for_exchange(options, &main);
+        let main = for_exchange(&options.exchange, &main);
         let suffixes = match format {
             Format::One => ["", ":retry", ":suspect", ":dead", ":unreadable"],
             Format::Two => ["", ":retry.2", ":suspect.2", ":dead.2", ":unreadable"],
@@ -66,6 +66,11 @@ impl Queues {
 
     pub(super) fn of(&self, lane: Lane) -> &str {
         &self.names[lane as usize]
+    }
+
+    /// The queue that only an exclusive subscription has.
+    pub(super) fn lock(&self) -> String {
+        format!("{}:lock", self.of(Lane::Main))
     }
 
     /// Format 2's. The main and the unreadable queue must stay as format 1 declares them.
@@ -90,13 +95,13 @@ impl Queues {
     }
 }
 
-pub(super) fn fallback_exchange(options: &Options) -> String {
-    for_exchange(options, "clove.fallback")
+pub(super) fn fallback_exchange(exchange: &str) -> String {
+    for_exchange(exchange, "clove.fallback")
 }
 
 /// The name of both the queue and its fanout exchange.
 pub(super) fn unrouted_queue(options: &Options) -> String {
-    for_exchange(options, "clove.unrouted")
+    for_exchange(&options.exchange, "clove.unrouted")
 }
 
 pub(super) fn unrouted_arguments() -> FieldTable {
@@ -107,11 +112,11 @@ pub(super) fn unrouted_arguments() -> FieldTable {
 }
 
 /// Sets a name apart from that of a bus on another exchange.
-fn for_exchange(options: &Options, name: &str) -> String {
-    if options.exchange == DEFAULT_EXCHANGE {
+fn for_exchange(exchange: &str, name: &str) -> String {
+    if exchange == DEFAULT_EXCHANGE {
         name.to_owned()
     } else {
-        format!("{name}@{}", escape(&options.exchange))
+        format!("{name}@{}", escape(exchange))
     }
 }
 

@@ -1,5 +1,6 @@
 //! The stored format: how a message becomes AMQP properties, and back.
 
+use std::str::FromStr;
 use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
@@ -10,6 +11,9 @@ use super::sender::Publish;
 use crate::adapter::{Outgoing, Subscription};
 use crate::buses::shared::envelope;
 use crate::{Headers, Message};
+
+/// How often a message was returned to the quarantine before that was sorted.
+pub(super) const RETURNS_HEADER: &str = "x-clove-returns";
 
 const PERSISTENT: u8 = 2;
 /// All of a message's properties must fit one frame, of 128 KiB by default.
@@ -103,12 +107,17 @@ fn last_death(properties: &BasicProperties) -> Option<serde_json::Value> {
 
 /// Which delivery this is, from 1. Only a quorum queue counts beyond 2.
 pub(super) fn delivery_count(redelivered: bool, properties: &BasicProperties) -> u32 {
-    if !redelivered {
-        return 1;
+    let mut returns = 0;
+    if redelivered {
+        let counted = number(properties, "x-delivery-count");
+        returns = counted.or_else(|| number(properties, "x-acquired-count")).unwrap_or(1);
     }
-    let read = |name| as_text(properties.headers().as_ref()?.inner().get(name)?)?.parse().ok();
-    let earlier: Option<u32> = read("x-delivery-count").or_else(|| read("x-acquired-count"));
-    earlier.unwrap_or(1).saturating_add(1)
+    let earlier: u32 = number(properties, RETURNS_HEADER).unwrap_or(0);
+    earlier.saturating_add(returns).saturating_add(1)
+}
+
+pub(super) fn number<T: FromStr>(properties: &BasicProperties, header: &str) -> Option<T> {
+    as_text(properties.headers().as_ref()?.inner().get(header)?)?.parse().ok()
 }
 
 /// The original's properties with `headers`. A header that is unchanged keeps its type and its bytes.
