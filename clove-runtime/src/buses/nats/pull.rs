@@ -9,7 +9,7 @@ use serde::de::IgnoredAny;
 use serde_json::json;
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::acks::Metadata;
+use super::acks::{self, IN_PROGRESS, Metadata};
 use super::api::Api;
 use super::consumers::ConsumerInfo;
 use super::{error, settings, wire};
@@ -206,8 +206,7 @@ impl Pull {
             Ok(Some(message)) => Ok(Some(message)),
             Ok(None) => Err(BrokerError::not_sent("the connection to NATS is closed").into()),
             Err(_) => {
-                // On a slow link, the answer comes behind whatever is still on its way.
-                self.ping_consumer().await?;
+                self.flush().await?;
                 Ok(self.ready_reply())
             }
         }
@@ -217,11 +216,11 @@ impl Pull {
         self.replies.next().now_or_never().flatten()
     }
 
-    async fn ping_consumer(&self) -> Result<()> {
-        self.api
-            .call::<IgnoredAny>(&format!("CONSUMER.INFO.{}", self.consumer), None)
-            .await
-            .map(drop)
+    /// Waits until all that the consumer has sent so far is here. Its answer to an ack, even one for no
+    /// message, takes the same way as its deliveries.
+    async fn flush(&self) -> Result<()> {
+        let subject = format!("$JS.ACK.{}.1.{}.0.0.0", self.consumer, i64::MAX).into();
+        acks::send_all(&self.api, vec![subject], IN_PROGRESS).await
     }
 
     /// An error would lose `messages`, so with any it is left for the next request to find.
@@ -277,6 +276,10 @@ impl Pull {
             }
         }
         let is_open = self.expires_at > Instant::now();
+        if is_connected && is_open {
+            // The client drops whatever arrives after a drain, without waiting for the server.
+            is_connected = self.flush().await.is_ok();
+        }
         let limit = if is_connected { self.api.timeout() } else { Duration::ZERO };
         let draining = async {
             let _ = self.replies.drain().await;
@@ -288,7 +291,8 @@ impl Pull {
             // This makes the server forget the requests. Otherwise NATS 2.9 offers them the next NAKed
             // message, which then waits out `ack_wait`, and repeats another.
             // A consumer that has no leader does not answer, and has no requests.
-            let _ = timeout(FORGET_TIMEOUT, self.ping_consumer()).await;
+            let operation = format!("CONSUMER.INFO.{}", self.consumer);
+            let _ = timeout(FORGET_TIMEOUT, self.api.call::<IgnoredAny>(&operation, None)).await;
         }
         messages
     }
