@@ -28,6 +28,7 @@ on_every_broker! {
     a_first_deploy_gets_what_was_published_before_it,
     a_subscription_that_does_not_exist_is_absent,
     a_short_soak,
+    a_short_ordered_soak,
 }
 
 const WORKER: &str = env!("CARGO_BIN_EXE_worker");
@@ -46,7 +47,6 @@ async fn it_passes_the_conformance_suite(broker: Broker) {
     if !connect(&broker).await.capabilities().patterns {
         report.skipped.retain(|skipped| skipped.reason != "the bus has no patterns");
     }
-    report.skipped.retain(|skipped| !skipped.reason.ends_with("(true)`")); // TEMPORARY
     assert_eq!(report.skipped, []);
 }
 
@@ -396,6 +396,14 @@ async fn a_subscription_that_does_not_exist_is_absent(broker: Broker) {
 }
 
 async fn a_short_soak(broker: Broker) {
+    soak(broker, &[]).await;
+}
+
+async fn a_short_ordered_soak(broker: Broker) {
+    soak(broker, &["--ordered"]).await;
+}
+
+async fn soak(broker: Broker, options: &[&str]) {
     let kind = match broker {
         Broker::Redis(_) => "redis",
         Broker::Rabbit(_) => "rabbit",
@@ -405,6 +413,7 @@ async fn a_short_soak(broker: Broker) {
     let mut soak = tokio::process::Command::new(env!("CARGO_BIN_EXE_soak"));
     let output = soak
         .args(["--broker", kind, "--messages", "6000", "--faults", "6", "--spacing", "2"])
+        .args(options)
         .output()
         .await
         .unwrap();
