@@ -228,6 +228,14 @@ impl Source for QueueSource {
     async fn ack(&self, receipts: &[Receipt]) -> Result<()> {
         for (channel, tags) in by_channel(receipts) {
             channel.ack(tags).await?;
+            // An ack gets no answer. Without this, keys would run ahead over a dead connection, and
+            // the next replica would go back and repeat all of that.
+            if self.is_ordered()
+                && let Err(error) = channel.length().await
+                && channel.is_open()
+            {
+                return Err(error);
+            }
         }
         Ok(())
     }
