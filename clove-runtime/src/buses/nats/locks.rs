@@ -55,7 +55,8 @@ async fn acquire(api: &Api, stream: &str) -> Result<u64> {
     let subject = format!("{LOCK_ROOT}.{stream}");
     let mut only_if_free = HeaderMap::new();
     only_if_free.insert(EXPECTED_SEQUENCE, "0");
-    let deadline = api.deadline() + LEASE;
+    // Others may get the lock first, and one of them may die with it.
+    let deadline = api.deadline() + LEASE * 3;
     loop {
         let headers = Some(only_if_free.clone());
         let error = match api.store(&subject, headers, Bytes::new(), api.deadline()).await {
