@@ -92,9 +92,12 @@ async fn main() {
             grew_at = Instant::now();
             continue;
         }
-        wait_until_settled(&app).await;
+        let has_waited = grew_at.elapsed() > ms(60_000);
+        if !has_waited && !is_empty(&app).await {
+            continue;
+        }
         let tally = outcomes::audit(&app, &workers, &confirmed, &faults, &options).await;
-        if tally.lost == 0 || grew_at.elapsed() > ms(60_000) {
+        if tally.lost == 0 || has_waited {
             break tally;
         }
     };
@@ -108,6 +111,9 @@ async fn main() {
         began.elapsed()
     );
     println!("{tally:#?}");
+    for row in app.status().await.unwrap() {
+        println!("left in the broker: {:?}", row.counts);
+    }
     println!(
         "peak worker memory: {} MiB in the first half, {} MiB in the second",
         peak(early),
@@ -121,7 +127,15 @@ async fn main() {
         assert_eq!(tally.duplicates_away_from_faults, 0, "messages were repeated for no cause");
     }
     assert_eq!((tally.lost, tally.wrongly_dead), (0, 0));
+    assert!(is_empty(&app).await, "the broker still counts messages");
     assert!(peak(late) <= peak(early) + 16, "memory grew");
+}
+
+async fn is_empty(app: &App<Ctx>) -> bool {
+    let Ok(rows) = app.status().await else { return false };
+    let mut counts =
+        rows.iter().flat_map(|row| [row.counts.backlog, row.counts.pending, row.counts.delayed]);
+    counts.all(|count| count.unwrap_or(0) == 0)
 }
 
 /// Returns whether each publish was confirmed.
