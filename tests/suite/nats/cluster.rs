@@ -38,7 +38,7 @@ async fn a_refused_copy_or_redrive_is_not_taken_for_a_stored_one() {
     plain.request("_CLOVE.retry.filler", "".into()).await.unwrap();
     publish(&app, "orders.created", [Job::new(0).rejecting()]).await;
     wait_for_dead(&app, 1).await;
-    cluster.refuse_writes(true).await;
+    cluster.set_full(true).await;
     for _ in 0..2 {
         assert!(app.dead_letters().redrive().await.is_err());
     }
@@ -50,7 +50,7 @@ async fn a_refused_copy_or_redrive_is_not_taken_for_a_stored_one() {
         let is_dead_letter = writes.next().await.unwrap().subject.starts_with("_CLOVE.dead");
         tries[usize::from(is_dead_letter)] += 1;
     }
-    cluster.refuse_writes(false).await;
+    cluster.set_full(false).await;
     app.ctx().journal.wait_for_success(2).await;
     assert_eq!(wait_for_dead(&app, 2).await.len(), 2);
     assert_eq!(app.dead_letters().redrive().await.unwrap(), 2);
@@ -109,4 +109,23 @@ async fn a_publish_waits_for_an_election() {
     })
     .await;
     publish(&app, "work", [Job::new(1)]).await;
+}
+
+#[tokio::test]
+#[ignore = "needs a broker: run tests/run"]
+async fn a_copy_has_an_id_only_where_the_servers_agree_on_repeats() {
+    let (cluster, plain) = cluster().await;
+    let app = billing(&cluster, None).await;
+    publish(&app, "orders.created", [Job::new(0).rejecting()]).await;
+    wait_for_dead(&app, 1).await;
+    let config = json!({"stream_name": "CLOVE-DEAD", "config": {"durable_name": "look", "ack_policy": "explicit"}});
+    api(&plain, "CONSUMER.DURABLE.CREATE.CLOVE-DEAD.look", config).await;
+    let mut pulled = plain.subscribe("pulled").await.unwrap();
+    plain
+        .publish_with_reply("$JS.API.CONSUMER.MSG.NEXT.CLOVE-DEAD.look", "pulled", "".into())
+        .await
+        .unwrap();
+    let headers = pulled.next().await.unwrap().headers.unwrap();
+    assert!(headers.get("x-clove-reason").is_some());
+    assert_eq!(headers.get("Nats-Msg-Id").is_some(), plain.is_server_compatible(2, 10, 14));
 }

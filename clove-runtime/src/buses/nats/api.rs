@@ -28,6 +28,7 @@ pub(super) struct Api {
     /// What the subjects of requests begin with.
     prefix: String,
     timeout: Duration,
+    can_deduplicate: bool,
     /// Locked while a silent connection is being tested.
     probing: Arc<Mutex<()>>,
 }
@@ -35,11 +36,19 @@ pub(super) struct Api {
 impl Api {
     pub(super) fn new(client: Client, domain: Option<&str>, timeout: Duration) -> Self {
         let prefix = domain.map_or("$JS.API".to_owned(), |domain| format!("$JS.{domain}.API"));
-        Self { client, prefix, timeout, probing: Arc::default() }
+        let can_deduplicate =
+            client.server_info().cluster.is_none() || client.is_server_compatible(2, 10, 14);
+        Self { client, prefix, timeout, can_deduplicate, probing: Arc::default() }
     }
 
     pub(super) fn client(&self) -> &Client {
         &self.client
+    }
+
+    /// In older clusters each server drops repeats by itself, and one that restarts forgets the ids of
+    /// deleted messages. It then stores what the others drop, and their copies of the stream differ.
+    pub(super) fn can_deduplicate(&self) -> bool {
+        self.can_deduplicate
     }
 
     pub(super) fn subject(&self, operation: &str) -> String {

@@ -41,7 +41,8 @@ impl Body {
     }
 }
 
-/// Stores a copy on `subject`. The stream drops a repeat with the same `id`, as after a lost reply.
+/// Stores a copy on `subject`. Where it can, the stream drops a repeat with the same `id`, as after a
+/// lost reply.
 pub(super) async fn copy(
     api: &Api,
     subject: &str,
@@ -77,7 +78,8 @@ async fn store_once(
     body: Bytes,
     id: &str,
 ) -> Result<()> {
-    let mut block = wire::copy(headers, id, api.client().max_payload());
+    let mut block =
+        wire::copy(headers, api.can_deduplicate().then_some(id), api.client().max_payload());
     match api.store(subject, Some(block.clone()), body.clone(), api.deadline()).await {
         // A cluster remembers the id of a write that it refused, and stores nothing under it for minutes.
         Err(error) if error::code(&error) == Some(error::ID_IN_PROCESS) => {

@@ -1,6 +1,6 @@
 //! Requeues copies that their consumer has passed over.
 //!
-//! On NATS 2.9, each server of a cluster decides alone whether a stream is full, so their copies of it
+//! Before NATS 2.12, each server of a cluster applies a stream's limits by itself, so their copies of it
 //! can come to differ. A consumer that reads one that lacks a message moves past it for good. A work
 //! queue deletes what is acked, so whatever it still has behind a consumer's ack floor was never handled.
 

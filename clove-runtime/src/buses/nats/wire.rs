@@ -36,14 +36,17 @@ pub(super) fn outgoing(message: &Outgoing) -> Option<HeaderMap> {
 }
 
 /// `id` makes the stream drop a repeat of this copy, as after a lost reply.
-pub(super) fn copy(mut headers: Headers, id: &str, max_payload: usize) -> HeaderMap {
+pub(super) fn copy(mut headers: Headers, id: Option<&str>, max_payload: usize) -> HeaderMap {
     // The block must fit in a message too, with its id.
-    let limit = MAX_HEADER_BYTES.min(max_payload.saturating_sub(id.len() + BLOCK_OVERHEAD));
+    let limit =
+        MAX_HEADER_BYTES.min(max_payload.saturating_sub(id.map_or(0, str::len) + BLOCK_OVERHEAD));
     envelope::shrink(&mut headers, limit, |name, value| {
         serde_json::json!([name, value]).to_string().len()
     });
     let mut block = encode(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-    block.insert(DEDUPLICATION_ID, id);
+    if let Some(id) = id {
+        block.insert(DEDUPLICATION_ID, id);
+    }
     block
 }
 

@@ -74,10 +74,27 @@ impl NatsCluster {
         self.wait_until_healthy(node).await;
     }
 
-    /// Limits the retry and dead-letter streams to as many messages as they hold, or lifts that limit.
+    /// Takes the retry and dead-letter streams' subjects away, or gives them back. A write then fails
+    /// before any copy of the stream sees it, so this is safe under load.
     pub async fn refuse_writes(&mut self, refuse: bool) {
+        for (stream, token) in [("CLOVE-RETRY", "retry"), ("CLOVE-DEAD", "dead")] {
+            let subjects = format!(r#"["_CLOVE.{token}.>"]"#);
+            let unused = format!(r#"["unused.{token}.>"]"#);
+            let config = self.config(stream).await;
+            let config = if refuse {
+                config.replace(&subjects, &unused)
+            } else {
+                config.replace(&unused, &subjects)
+            };
+            self.api(&format!("STREAM.UPDATE.{stream}"), &config).await;
+        }
+    }
+
+    /// Limits the retry and dead-letter streams to as many messages as they hold, or lifts that limit.
+    /// Each server gets the change at another moment, so under load their copies come to differ.
+    pub async fn set_full(&mut self, is_full: bool) {
         for stream in ["CLOVE-RETRY", "CLOVE-DEAD"] {
-            if !refuse {
+            if !is_full {
                 self.set_limits(stream, -1, -1).await;
                 continue;
             }
@@ -89,10 +106,14 @@ impl NatsCluster {
         }
     }
 
-    async fn set_limits(&self, stream: &str, max_msgs: i64, max_msg_size: i64) {
+    async fn config(&self, stream: &str) -> String {
         let info = self.api(&format!("STREAM.INFO.{stream}"), "").await;
         let config = between(&info, r#""config":{"#, r#"},"created""#);
-        let mut config = format!("{{{config}}}");
+        format!("{{{config}}}")
+    }
+
+    async fn set_limits(&self, stream: &str, max_msgs: i64, max_msg_size: i64) {
+        let mut config = self.config(stream).await;
         for (name, limit) in [("max_msgs", max_msgs), ("max_msg_size", max_msg_size)] {
             let key = format!("\"{name}\":");
             let old = format!("{key}{}", between(&config, &key, ","));
