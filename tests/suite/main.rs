@@ -6,6 +6,7 @@ mod batches;
 mod boot;
 mod breaker;
 mod cli;
+mod clusters;
 mod compiler;
 mod conformance;
 mod context;
