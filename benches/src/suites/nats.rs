@@ -139,7 +139,7 @@ pub async fn nats() {
         super::redis::clove_paced(JetStream::connect(url).await.unwrap(), "retrying").await[1] / 1e3
     };
     Table::new("A 250 ms backoff on JetStream, ms from publish to retry")
-        .row("p99", || backoff())
+        .row("p99", backoff)
         .print()
         .await;
 }

@@ -157,7 +157,7 @@ pub async fn rabbit() {
         super::redis::clove_paced(RabbitMq::connect(url).await.unwrap(), "retrying").await[1] / 1e3
     };
     Table::new("A 250 ms backoff on RabbitMQ, ms from publish to retry")
-        .row("p99", || backoff())
+        .row("p99", backoff)
         .print()
         .await;
 }
