@@ -186,13 +186,13 @@ impl Message {
     }
 
     /// About how many bytes the message holds.
+    #[inline]
     pub fn size(&self) -> usize {
-        let headers = self.headers.iter().flat_map(|headers| headers.iter());
-        let names = self.id().map_or(0, str::len) + self.key().map_or(0, str::len);
-        self.body.len()
-            + names
-            + self.extra_size as usize
-            + headers.map(|(name, value)| name.len() + value.len()).sum::<usize>()
+        let length = |text: &Option<SmolStr>| text.as_ref().map_or(0, SmolStr::len);
+        let headers = self.headers.as_ref().map_or(0, |headers| {
+            headers.iter().map(|(name, value)| name.len() + value.len()).sum()
+        });
+        self.body.len() + length(&self.id) + length(&self.key) + headers + self.extra_size as usize
     }
 }
 

@@ -65,6 +65,9 @@ impl<R: Clone> Ledger<R> {
 
     /// Does what the last change calls for. It follows every one.
     pub(super) fn advance(&mut self) {
+        if self.is_steady() {
+            return;
+        }
         while let Some(key) = self.unsettled.pop_settled_key() {
             self.waiting.advance_key(&key, Instant::now());
         }
@@ -160,6 +163,20 @@ impl<R: Clone> Ledger<R> {
     }
 
     pub(super) fn start(&mut self, slot: usize, now: Instant) -> Option<Delivery<R>> {
+        let next = if self.gate == Gate::Open && self.throttle.is_unused() {
+            self.waiting.take_ready(0)
+        } else {
+            self.take_permitted(now)
+        };
+        if let Some(Delivery { message, receipt }) = &next {
+            let id = message.shared_id();
+            self.slots[slot] = Some(Slot { receipt: receipt.clone(), id, since: now });
+            self.running += 1;
+        }
+        next
+    }
+
+    fn take_permitted(&mut self, now: Instant) -> Option<Delivery<R>> {
         if self.throttle.turn.has_lapsed(now) {
             self.end_turn();
         }
@@ -171,12 +188,6 @@ impl<R: Clone> Ledger<R> {
             _ => self.waiting.take_ready(self.next_ready()?)?,
         };
         self.throttle.count_start(now);
-        self.slots[slot] = Some(Slot {
-            receipt: delivery.receipt.clone(),
-            id: delivery.message.shared_id(),
-            since: now,
-        });
-        self.running += 1;
         Some(delivery)
     }
 
@@ -328,6 +339,15 @@ impl<R: Clone> Ledger<R> {
         self.waiting.find_ready(|message| breaker.is_none_or(|breaker| breaker.accepts(message)))
     }
 
+    /// The usual state under load: handlers are running, and only their pace limits anything. The
+    /// engine skips most of its checks then.
+    pub(super) fn is_steady(&self) -> bool {
+        self.gate == Gate::Open
+            && self.running > 0
+            && self.throttle.is_unused()
+            && !self.waiting.has_suspects()
+    }
+
     pub(super) fn free_slots(&self) -> usize {
         self.slots.len() - self.running
     }
@@ -335,6 +355,7 @@ impl<R: Clone> Ledger<R> {
     /// How many messages a free slot could take now.
     pub(super) fn startable(&self) -> usize {
         let candidates = match self.gate {
+            _ if self.is_steady() => return self.waiting.ready_len().min(self.free_slots()),
             Gate::Quarantine => self.waiting.group_len(),
             _ => self.next_ready().map_or(0, |_| self.waiting.ready_len()),
         };

@@ -51,7 +51,9 @@ struct State<R> {
 
 #[derive(Clone, Copy)]
 struct Summary {
-    phase: Phase,
+    /// `None` while the ledger is steady, which is one phase and is quicker to tell.
+    phase: Option<Phase>,
+    gate: Gate,
     startable: usize,
     has_acks: bool,
     has_writes: bool,
@@ -73,7 +75,8 @@ impl Summary {
     fn of<R: Clone>(ledger: &Ledger<R>) -> Self {
         let throttle = ledger.throttle();
         Self {
-            phase: Phase {
+            gate: ledger.gate(),
+            phase: (!ledger.is_steady()).then(|| Phase {
                 gate: ledger.gate(),
                 hold: throttle.hold(),
                 is_standby: throttle.turn == Turn::Standby,
@@ -81,7 +84,7 @@ impl Summary {
                 is_empty: ledger.is_empty(),
                 is_idle: ledger.is_idle(),
                 next_retry: ledger.waiting().next_retry(),
-            },
+            }),
             startable: ledger.startable(),
             has_acks: !ledger.unsettled().acks().is_empty(),
             has_writes: ledger.unsettled().has_unsent(),
@@ -115,24 +118,22 @@ impl<R: Clone> Monitor<R> {
         let result = change(ledger);
         ledger.advance();
         let now = Summary::of(ledger);
-        let before = std::mem::replace(seen, now);
-        let has_room = wants_room.take_if(|requested| ledger.room(*requested) > 0).is_some();
-        let is_watched = std::mem::take(wants_any);
+        let new_work = now.startable.saturating_sub(seen.startable).min(self.workers);
+        let signals = [
+            (&self.work, now.gate != seen.gate),
+            (&self.acks, now.has_acks && !seen.has_acks),
+            (&self.writes, now.has_writes && !seen.has_writes),
+            (&self.room, wants_room.take_if(|requested| ledger.room(*requested) > 0).is_some()),
+            (&self.phase, now.phase != seen.phase),
+            (&self.any, std::mem::take(wants_any)),
+        ];
+        *seen = now;
         drop(guard);
 
-        let has_gate_moved = now.phase.gate != before.phase.gate;
-        for _ in 0..now.startable.saturating_sub(before.startable).min(self.workers) {
+        for _ in 0..new_work {
             self.work.notify_one();
         }
-        let signals = [
-            (&self.work, has_gate_moved),
-            (&self.acks, now.has_acks && !before.has_acks),
-            (&self.writes, now.has_writes && !before.has_writes),
-            (&self.room, has_room),
-            (&self.phase, now.phase != before.phase),
-            (&self.any, is_watched),
-        ];
-        for (notify, is_due) in signals {
+        for &(notify, is_due) in &signals {
             if is_due {
                 notify.notify_waiters();
             }

@@ -36,11 +36,8 @@ impl<R> Waiting<R> {
 
     /// Takes a message that has arrived.
     pub(super) fn push(&mut self, delivery: Delivery<R>, now: Instant) {
-        let head = match &mut self.keys {
-            Some(keys) => keys.admit(delivery).and_then(|head| keys.hold_until_due(head)),
-            None => Some(delivery),
-        };
-        if let Some(head) = head {
+        let Some(keys) = &mut self.keys else { return self.push_head(delivery, now) };
+        if let Some(head) = keys.admit(delivery).and_then(|head| keys.hold_until_due(head)) {
             self.push_head(head, now);
         }
     }
@@ -82,10 +79,10 @@ impl<R> Waiting<R> {
     }
 
     pub(super) fn take_ready(&mut self, position: usize) -> Option<Delivery<R>> {
-        let (delivery, _) =
-            if position == 0 { self.ready.pop_front() } else { self.ready.remove(position) }?;
-        self.ready_bytes -= delivery.message.size();
-        Some(delivery)
+        self.ready_bytes -= self.ready.get(position)?.0.message.size();
+        let taken =
+            if position == 0 { self.ready.pop_front() } else { self.ready.remove(position) };
+        taken.map(|(delivery, _)| delivery)
     }
 
     pub(super) fn take_from_group(&mut self) -> Option<Delivery<R>> {

@@ -7,7 +7,6 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, timeout};
 
 use super::delivery::Delivery;
-use super::ledger::Ledger;
 use super::monitor::Signal;
 use super::shared::Shared;
 use crate::Outcome;
@@ -34,22 +33,26 @@ pub(super) async fn work<R: Clone>(shared: Arc<Shared<R>>, worker: usize) {
 
 async fn run_singles<R: Clone>(shared: &Shared<R>, slot: usize) {
     loop {
-        let start = |ledger: &mut Ledger<R>, now| Some((ledger.start(slot, now)?, now));
-        let mut next = Some(shared.ledger.take(Signal::Work, |it| start(it, Instant::now())).await);
-        let mut slice_began = Instant::now();
-        while let Some((delivery, began)) = next {
+        let mut began = Instant::now();
+        let first = shared.ledger.take(Signal::Work, |ledger| {
+            began = Instant::now();
+            ledger.start(slot, began)
+        });
+        let mut next = Some(first.await);
+        let mut slice_began = began;
+        while let Some(delivery) = next {
             let messages = std::slice::from_ref(&delivery.message);
             let is_excused = |result: CallResult| shared.observe(result, messages, began);
             let outcome = shared.consumer.deliver(&delivery.message, is_excused).await;
             if let Some(delay) = delay_in_process(shared, &outcome) {
                 sleep(delay).await;
             }
-            let now = Instant::now();
+            began = Instant::now();
             next = shared.ledger.update(|ledger| {
-                ledger.finish(slot, delivery, outcome, now);
-                start(ledger, now)
+                ledger.finish(slot, delivery, outcome, began);
+                ledger.start(slot, began)
             });
-            if now - slice_began > TIME_SLICE {
+            if began - slice_began > TIME_SLICE {
                 tokio::task::yield_now().await;
                 slice_began = Instant::now();
             }

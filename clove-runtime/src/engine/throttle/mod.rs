@@ -40,6 +40,11 @@ impl Throttle {
         }
     }
 
+    #[inline]
+    pub(super) fn is_unused(&self) -> bool {
+        matches!(self, Self { is_paused: false, turn: Turn::Shared, breaker: None, permits: None })
+    }
+
     pub(super) fn hold(&self) -> Option<Hold> {
         if self.is_paused {
             Some(Hold::Paused)
