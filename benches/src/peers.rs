@@ -91,15 +91,21 @@ pub async fn ruststream_publishes(publisher: Arc<impl Publisher>, count: u64) {
 /// `AutoCommit::Disabled`, batches of 2,048, and a commit for each batch.
 pub async fn sea_streamer_drain(url: &str, count: u64) {
     const BATCH: u64 = 2048;
-    let streamer = RedisStreamer::connect(url.parse().unwrap(), Default::default()).await.unwrap();
+    let streamer = RedisStreamer::connect(url.parse().unwrap(), Default::default())
+        .await
+        .unwrap();
     let mut options = RedisConsumerOptions::new(ConsumerMode::LoadBalanced);
-    options.set_consumer_group(ConsumerGroup::new("plain")).unwrap();
+    options
+        .set_consumer_group(ConsumerGroup::new("plain"))
+        .unwrap();
     options
         .set_auto_commit(AutoCommit::Disabled)
         .set_auto_stream_reset(AutoStreamReset::Earliest)
         .set_batch_size(BATCH as usize);
-    let mut consumer =
-        streamer.create_consumer(&[StreamKey::new("orders").unwrap()], options).await.unwrap();
+    let mut consumer = streamer
+        .create_consumer(&[StreamKey::new("orders").unwrap()], options)
+        .await
+        .unwrap();
     for handled in 1..=count {
         let message = consumer.next().await.unwrap();
         work::handle(&serde_json::from_slice(message.message().as_bytes()).unwrap());

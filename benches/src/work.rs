@@ -44,13 +44,29 @@ impl Order {
 
     /// Each line is 52 bytes.
     pub fn with_lines(count: usize) -> Self {
-        let line = Line { sku: "SKU-000123-XL".into(), quantity: 2, price: 19.99 };
-        let (id, customer) = ("ord_01HZX3K9T7Q2M5".into(), "cus_8f14e45fceea167a5a36ded".into());
-        Self { id, customer, total: 79.96, lines: vec![line; count], sent_ns: 0 }
+        let line = Line {
+            sku: "SKU-000123-XL".into(),
+            quantity: 2,
+            price: 19.99,
+        };
+        let (id, customer) = (
+            "ord_01HZX3K9T7Q2M5".into(),
+            "cus_8f14e45fceea167a5a36ded".into(),
+        );
+        Self {
+            id,
+            customer,
+            total: 79.96,
+            lines: vec![line; count],
+            sent_ns: 0,
+        }
     }
 
     pub fn stamped() -> Self {
-        Self { sent_ns: now_ns(), ..Self::with_lines(2) }
+        Self {
+            sent_ns: now_ns(),
+            ..Self::with_lines(2)
+        }
     }
 
     pub fn json(&self) -> Vec<u8> {
@@ -129,9 +145,14 @@ impl<B: Bus> Bus for Alone<B> {
 
 /// Clove on `bus`, with one consumer that has yet to start.
 pub async fn clove(bus: impl Bus, consumer: &str) -> App<Ctx> {
-    let name =
-        if consumer.contains('/') { consumer.to_owned() } else { format!("orders/{consumer}") };
-    let app = crate::app().overrides(|with| with.bus.events.set(Alone(bus))).only([name]);
+    let name = if consumer.contains('/') {
+        consumer.to_owned()
+    } else {
+        format!("orders/{consumer}")
+    };
+    let app = crate::app()
+        .overrides(|with| with.bus.events.set(Alone(bus)))
+        .only([name]);
     app.start_consumers(false).start().await.unwrap()
 }
 
@@ -154,8 +175,9 @@ where
     F: Future<Output = ()> + Send + 'static,
 {
     rate(count / tasks * tasks, async {
-        let running: tokio::task::JoinSet<_> =
-            (0..tasks).map(|_| publish(publisher.clone(), count / tasks)).collect();
+        let running: tokio::task::JoinSet<_> = (0..tasks)
+            .map(|_| publish(publisher.clone(), count / tasks))
+            .collect();
         running.join_all().await;
     })
     .await

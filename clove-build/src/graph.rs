@@ -11,12 +11,23 @@ const CTX_METHODS: [&str; 3] = ["clone", "open_request", "open_session"];
 /// Indices into `factories`, each after those that it depends on.
 pub(crate) fn order(factories: &[Factory]) -> Result<Vec<usize>, Vec<Problem>> {
     let mut problems = clashes(factories);
-    let needs: Vec<_> =
-        factories.iter().map(|factory| needs(factory, factories, &mut problems)).collect();
-    let mut walk =
-        Walk { factories, needs: &needs, trail: Vec::new(), order: Vec::new(), problems };
+    let needs: Vec<_> = factories
+        .iter()
+        .map(|factory| needs(factory, factories, &mut problems))
+        .collect();
+    let mut walk = Walk {
+        factories,
+        needs: &needs,
+        trail: Vec::new(),
+        order: Vec::new(),
+        problems,
+    };
     (0..factories.len()).for_each(|index| walk.visit(index));
-    if walk.problems.is_empty() { Ok(walk.order) } else { Err(walk.problems) }
+    if walk.problems.is_empty() {
+        Ok(walk.order)
+    } else {
+        Err(walk.problems)
+    }
 }
 
 fn clashes(factories: &[Factory]) -> Vec<Problem> {
@@ -32,19 +43,35 @@ fn clashes(factories: &[Factory]) -> Vec<Problem> {
                 [factory.site.clone()],
             ));
         }
-        by_name.entry((factory.kind == Kind::Bus, name)).or_default().push(factory);
+        by_name
+            .entry((factory.kind == Kind::Bus, name))
+            .or_default()
+            .push(factory);
     }
     for ((is_bus, name), group) in by_name.into_iter().filter(|(_, group)| group.len() > 1) {
         // Alternatives under different `#[cfg]`s are fine. If two are on at once, rustc says so.
-        let cfgs: Vec<_> = group.iter().map(|factory| factory.cfg.to_string()).collect();
-        if cfgs.iter().enumerate().any(|(index, cfg)| cfg.is_empty() || cfgs[..index].contains(cfg))
+        let cfgs: Vec<_> = group
+            .iter()
+            .map(|factory| factory.cfg.to_string())
+            .collect();
+        if cfgs
+            .iter()
+            .enumerate()
+            .any(|(index, cfg)| cfg.is_empty() || cfgs[..index].contains(cfg))
         {
-            let field = if is_bus { format!("ctx.bus.{name}") } else { format!("ctx.{name}") };
+            let field = if is_bus {
+                format!("ctx.bus.{name}")
+            } else {
+                format!("ctx.{name}")
+            };
             let message = format!(
                 "{} factories would all be `{field}`: give each a file with a name of its own",
                 group.len()
             );
-            problems.push(Problem::new(message, group.iter().map(|factory| factory.site.clone())));
+            problems.push(Problem::new(
+                message,
+                group.iter().map(|factory| factory.site.clone()),
+            ));
         }
     }
     problems
@@ -58,8 +85,9 @@ fn needs(factory: &Factory, factories: &[Factory], problems: &mut Vec<Problem>) 
             Kind::Bus => parameter == "bus",
             _ => other.name == *parameter,
         };
-        let providers: Vec<_> =
-            (0..factories.len()).filter(|&index| provides(&factories[index])).collect();
+        let providers: Vec<_> = (0..factories.len())
+            .filter(|&index| provides(&factories[index]))
+            .collect();
         let mut report = |message: String, other: Option<&Factory>| {
             problems.push(Problem::new(
                 message,
@@ -99,7 +127,10 @@ fn needs(factory: &Factory, factories: &[Factory], problems: &mut Vec<Problem>) 
 }
 
 fn hint(unknown: &str, factories: &[Factory]) -> String {
-    if factories.iter().any(|factory| factory.kind == Kind::Bus && factory.name == unknown) {
+    if factories
+        .iter()
+        .any(|factory| factory.kind == Kind::Bus && factory.name == unknown)
+    {
         return format!("take `bus: &Buses`, and use `bus.{unknown}`");
     }
     let values = factories
@@ -131,21 +162,31 @@ struct Walk<'a> {
 impl Walk<'_> {
     fn visit(&mut self, index: usize) {
         if let Some(start) = self.trail.iter().position(|&on_trail| on_trail == index) {
-            let cycle: Vec<_> =
-                self.trail[start..].iter().map(|&index| &self.factories[index]).collect();
+            let cycle: Vec<_> = self.trail[start..]
+                .iter()
+                .map(|&index| &self.factories[index])
+                .collect();
             let label = |it: &&Factory| {
-                if it.kind == Kind::Bus { format!("bus.{}", it.name) } else { it.name.clone() }
+                if it.kind == Kind::Bus {
+                    format!("bus.{}", it.name)
+                } else {
+                    it.name.clone()
+                }
             };
             let names: Vec<_> = cycle.iter().chain(&cycle[..1]).map(label).collect();
             let message = format!(
                 "a dependency cycle: {}; move what they share into a service of its own",
                 names.join(" -> ")
             );
-            self.problems
-                .push(Problem::new(message, cycle.iter().map(|factory| factory.site.clone())));
+            self.problems.push(Problem::new(
+                message,
+                cycle.iter().map(|factory| factory.site.clone()),
+            ));
         } else if !self.order.contains(&index) {
             self.trail.push(index);
-            self.needs[index].iter().for_each(|&needed| self.visit(needed));
+            self.needs[index]
+                .iter()
+                .for_each(|&needed| self.visit(needed));
             self.trail.pop();
             self.order.push(index);
         }
@@ -165,7 +206,10 @@ mod tests {
             parameters: needs.iter().map(|needed| format!("v{needed}")).collect(),
             eager: false,
             cfg: proc_macro2::TokenStream::new(),
-            site: Site { file: format!("v{index}.rs"), line: 1 },
+            site: Site {
+                file: format!("v{index}.rs"),
+                line: 1,
+            },
         }
     }
 
@@ -173,17 +217,25 @@ mod tests {
     fn orders_any_acyclic_graph_and_refuses_any_cycle() {
         let mut rng = fastrand::Rng::with_seed(9);
         for _ in 0..300 {
-            let mut needs: Vec<Vec<usize>> =
-                (0..8).map(|index| (0..index).filter(|_| rng.bool()).collect()).collect();
+            let mut needs: Vec<Vec<usize>> = (0..8)
+                .map(|index| (0..index).filter(|_| rng.bool()).collect())
+                .collect();
             let build = |needs: &[Vec<usize>], rng: &mut fastrand::Rng| {
-                let mut factories: Vec<_> =
-                    needs.iter().enumerate().map(|(index, it)| singleton(index, it)).collect();
+                let mut factories: Vec<_> = needs
+                    .iter()
+                    .enumerate()
+                    .map(|(index, it)| singleton(index, it))
+                    .collect();
                 rng.shuffle(&mut factories);
                 factories
             };
             let factories = build(&needs, &mut rng);
             let mut made = Vec::new();
-            for factory in order(&factories).unwrap().into_iter().map(|index| &factories[index]) {
+            for factory in order(&factories)
+                .unwrap()
+                .into_iter()
+                .map(|index| &factories[index])
+            {
                 assert!(factory.parameters.iter().all(|name| made.contains(&name)));
                 made.push(&factory.name);
             }
@@ -191,7 +243,11 @@ mod tests {
 
             let back = rng.choice(needs[7].clone()).unwrap_or(7);
             needs[back].push(7);
-            assert!(order(&build(&needs, &mut rng)).unwrap_err()[0].message.contains("cycle"));
+            assert!(
+                order(&build(&needs, &mut rng)).unwrap_err()[0]
+                    .message
+                    .contains("cycle")
+            );
         }
     }
 }

@@ -49,7 +49,10 @@ fn write_context(root: &Path, out_dir: &Path) -> Result<(), Vec<Problem>> {
             problems.extend(undeclared::files(root, &found));
             let order = graph::order(&found.factories).map_err(|more| problems.extend(more));
             let order = order.ok().filter(|_| problems.is_empty()).ok_or(problems)?;
-            println!("cargo::rustc-env=CLOVE_BUSES={}", found.bus_names().join(","));
+            println!(
+                "cargo::rustc-env=CLOVE_BUSES={}",
+                found.bus_names().join(",")
+            );
             emit::context(&found, &order)
         }
     };
@@ -59,6 +62,9 @@ fn write_context(root: &Path, out_dir: &Path) -> Result<(), Vec<Problem>> {
         return Ok(());
     }
     fs::write(&path, code).map_err(|error| {
-        vec![Problem::new(format!("cannot write {}: {error}", path.display()), [])]
+        vec![Problem::new(
+            format!("cannot write {}: {error}", path.display()),
+            [],
+        )]
     })
 }

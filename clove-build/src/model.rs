@@ -7,8 +7,12 @@ use std::path::PathBuf;
 use proc_macro2::TokenStream;
 
 /// Each attribute, and the folder that it belongs in.
-pub(crate) const FOLDERS: [(&str, &str); 4] =
-    [("bus", "bus"), ("consumer", "consumers"), ("service", "services"), ("di", "di")];
+pub(crate) const FOLDERS: [(&str, &str); 4] = [
+    ("bus", "bus"),
+    ("consumer", "consumers"),
+    ("service", "services"),
+    ("di", "di"),
+];
 
 #[derive(Default)]
 pub(crate) struct Found {
@@ -22,8 +26,15 @@ pub(crate) struct Found {
 
 impl Found {
     pub(crate) fn bus_names(&self) -> Vec<&str> {
-        let buses = self.factories.iter().filter(|factory| factory.kind == Kind::Bus);
-        buses.map(|bus| bus.name.as_str()).collect::<BTreeSet<_>>().into_iter().collect()
+        let buses = self
+            .factories
+            .iter()
+            .filter(|factory| factory.kind == Kind::Bus);
+        buses
+            .map(|bus| bus.name.as_str())
+            .collect::<BTreeSet<_>>()
+            .into_iter()
+            .collect()
     }
 }
 
@@ -89,7 +100,10 @@ pub(crate) struct Problem {
 
 impl Problem {
     pub(crate) fn new(message: impl Into<String>, sites: impl IntoIterator<Item = Site>) -> Self {
-        Self { message: message.into(), sites: sites.into_iter().collect() }
+        Self {
+            message: message.into(),
+            sites: sites.into_iter().collect(),
+        }
     }
 
     pub(crate) fn lines(&self) -> impl Iterator<Item = String> {

@@ -18,15 +18,27 @@ pub(crate) fn scan(root: &Path) -> Result<Found, String> {
             roots.push((parse(root, &path, &text)?, path));
         }
     }
-    let with_app =
-        roots.iter().find_map(|(file, path)| Some((file, path, runtime_name(&file.items)?)));
+    let with_app = roots
+        .iter()
+        .find_map(|(file, path)| Some((file, path, runtime_name(&file.items)?)));
     let Some((file, path, runtime)) = with_app else {
         let message = "this crate does not define its application: add `clove_runtime::app!();` to src/lib.rs or src/main.rs";
-        return Ok(Found { problems: vec![Problem::new(message, [])], ..Found::default() });
+        return Ok(Found {
+            problems: vec![Problem::new(message, [])],
+            ..Found::default()
+        });
     };
-    let has_macro_use = file.items.iter().any(|item| matches!(item, Item::ExternCrate(_)));
-    let mut scanner =
-        Scanner { root, runtime, has_macro_use, found: Found::default(), open_files: Vec::new() };
+    let has_macro_use = file
+        .items
+        .iter()
+        .any(|item| matches!(item, Item::ExternCrate(_)));
+    let mut scanner = Scanner {
+        root,
+        runtime,
+        has_macro_use,
+        found: Found::default(),
+        open_files: Vec::new(),
+    };
     let module = Module {
         path: Vec::new(),
         file: path.clone(),
@@ -48,13 +60,21 @@ fn runtime_name(items: &[Item]) -> Option<String> {
 }
 
 fn parse(root: &Path, path: &Path, text: &str) -> Result<syn::File, String> {
-    syn::parse_file(text)
-        .map_err(|error| format!("{}:{}: {error}", relative(root, path), error.span().start().line))
+    syn::parse_file(text).map_err(|error| {
+        format!(
+            "{}:{}: {error}",
+            relative(root, path),
+            error.span().start().line
+        )
+    })
 }
 
 /// The path from the crate's root, with `/` on every system.
 pub(crate) fn relative(root: &Path, path: &Path) -> String {
-    path.strip_prefix(root).unwrap_or(path).to_string_lossy().replace('\\', "/")
+    path.strip_prefix(root)
+        .unwrap_or(path)
+        .to_string_lossy()
+        .replace('\\', "/")
 }
 
 struct Module {
@@ -79,7 +99,9 @@ struct Scanner<'a> {
 
 impl Scanner<'_> {
     fn items(&mut self, module: &Module, items: &[Item]) -> Result<(), String> {
-        self.found.modules.insert(module.path.join("::"), relative(self.root, &module.file));
+        self.found
+            .modules
+            .insert(module.path.join("::"), relative(self.root, &module.file));
         for item in items {
             match item {
                 Item::Mod(child) => self.child(module, child)?,
@@ -97,7 +119,9 @@ impl Scanner<'_> {
             false => parent.file.with_file_name(path),
         });
         let mut module = Module {
-            directory: explicit.clone().unwrap_or_else(|| parent.directory.join(&name)),
+            directory: explicit
+                .clone()
+                .unwrap_or_else(|| parent.directory.join(&name)),
             path: [&parent.path[..], std::slice::from_ref(&name)].concat(),
             file: parent.file.clone(),
             inline: item.content.is_some(),
@@ -138,13 +162,18 @@ impl Scanner<'_> {
             .attrs
             .iter()
             .find_map(|attribute| Some((attribute, self.folder_of(attribute)?)));
-        let Some((attribute, (attribute_name, folder))) = annotated else { return };
+        let Some((attribute, (attribute_name, folder))) = annotated else {
+            return;
+        };
         let site = Site {
             file: relative(self.root, &module.file),
             line: attribute.pound_token.span.start().line,
         };
         let function_name = function.sig.ident.unraw().to_string();
-        let Some((_, inside)) = module.path.split_first().filter(|(first, _)| *first == folder)
+        let Some((_, inside)) = module
+            .path
+            .split_first()
+            .filter(|(first, _)| *first == folder)
         else {
             let message = format!(
                 "`#[{attribute_name}] fn {function_name}` is outside its folder: move it to a file in src/{folder}/"
@@ -159,7 +188,9 @@ impl Scanner<'_> {
                 "`#[{attribute_name}]` is not imported here: add `use {}::prelude::*;`",
                 self.runtime
             );
-            self.found.problems.push(Problem::new(message, [site.clone()]));
+            self.found
+                .problems
+                .push(Problem::new(message, [site.clone()]));
         }
         let (kind, eager) = match attribute_name {
             "bus" => (Kind::Bus, false),
@@ -173,13 +204,24 @@ impl Scanner<'_> {
             let message = format!(
                 "`{private}` is part of `ctx`, so it must be public: declare it with `pub`"
             );
-            self.found.problems.push(Problem::new(message, [site.clone()]));
+            self.found
+                .problems
+                .push(Problem::new(message, [site.clone()]));
         }
         self.found.factories.push(Factory {
             kind,
-            name: if inside.is_empty() { function_name.clone() } else { inside.join("_") },
+            name: if inside.is_empty() {
+                function_name.clone()
+            } else {
+                inside.join("_")
+            },
             path: format!("{}::{function_name}", module.path.join("::")),
-            parameters: function.sig.inputs.iter().filter_map(parameter_name).collect(),
+            parameters: function
+                .sig
+                .inputs
+                .iter()
+                .filter_map(parameter_name)
+                .collect(),
             eager,
             cfg: with_cfg(&module.cfg, &function.attrs),
             site,
@@ -194,16 +236,18 @@ impl Scanner<'_> {
             || first.starts_with("clove")
             || first == "prelude";
         let last = &segments.last()?.ident;
-        FOLDERS.into_iter().find(|(name, _)| is_ours && last == name)
+        FOLDERS
+            .into_iter()
+            .find(|(name, _)| is_ours && last == name)
     }
 }
 
 /// Whether one of the items could bring `name` into scope.
 fn may_import(items: &[Item], name: &str) -> bool {
     items.iter().any(|item| match item {
-        Item::Use(import) => {
-            ["*", name].iter().any(|it| import.tree.to_token_stream().to_string().contains(it))
-        }
+        Item::Use(import) => ["*", name]
+            .iter()
+            .any(|it| import.tree.to_token_stream().to_string().contains(it)),
         Item::Macro(_) => true,
         _ => false,
     })
@@ -228,9 +272,20 @@ fn di_options(attribute: &Attribute) -> (Kind, bool) {
 
 /// A leading underscore only says that the parameter is unused.
 fn parameter_name(input: &FnArg) -> Option<String> {
-    let FnArg::Typed(typed) = input else { return None };
-    let Pat::Ident(pattern) = &*typed.pat else { return None };
-    Some(pattern.ident.unraw().to_string().trim_start_matches('_').to_owned())
+    let FnArg::Typed(typed) = input else {
+        return None;
+    };
+    let Pat::Ident(pattern) = &*typed.pat else {
+        return None;
+    };
+    Some(
+        pattern
+            .ident
+            .unraw()
+            .to_string()
+            .trim_start_matches('_')
+            .to_owned(),
+    )
 }
 
 /// A type in what the function returns that is declared beside it without `pub`.
@@ -238,22 +293,31 @@ fn private_output(function: &ItemFn, siblings: &[Item]) -> Option<String> {
     let returned = function.sig.output.to_token_stream().to_string();
     // Whatever follows a comma may be the error type, which can stay private.
     let value = returned.split(',').next().unwrap_or_default();
-    let names: Vec<_> = value.split(|c: char| c.is_whitespace() || "()[];".contains(c)).collect();
+    let names: Vec<_> = value
+        .split(|c: char| c.is_whitespace() || "()[];".contains(c))
+        .collect();
     siblings.iter().find_map(|item| {
         let (visibility, name) = match item {
             Item::Struct(item) => (&item.vis, item.ident.to_string()),
             Item::Enum(item) => (&item.vis, item.ident.to_string()),
             _ => return None,
         };
-        let is_named = names.windows(2).any(|pair| pair[0] != "::" && pair[1] == name);
+        let is_named = names
+            .windows(2)
+            .any(|pair| pair[0] != "::" && pair[1] == name);
         (is_named && !matches!(visibility, Visibility::Public(_))).then_some(name)
     })
 }
 
 fn path_attribute(attributes: &[Attribute]) -> Option<String> {
-    let attribute = attributes.iter().find(|attribute| attribute.path().is_ident("path"))?;
+    let attribute = attributes
+        .iter()
+        .find(|attribute| attribute.path().is_ident("path"))?;
     match &attribute.meta.require_name_value().ok()?.value {
-        Expr::Lit(syn::ExprLit { lit: Lit::Str(path), .. }) => Some(path.value()),
+        Expr::Lit(syn::ExprLit {
+            lit: Lit::Str(path),
+            ..
+        }) => Some(path.value()),
         _ => None,
     }
 }

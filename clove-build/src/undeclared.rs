@@ -12,8 +12,9 @@ pub(crate) fn files(root: &Path, found: &Found) -> Vec<Problem> {
         return Vec::new();
     }
     let walk = |(_, folder): &(&str, &str)| {
-        let entries =
-            WalkDir::new(root.join("src").join(folder)).follow_links(true).sort_by_file_name();
+        let entries = WalkDir::new(root.join("src").join(folder))
+            .follow_links(true)
+            .sort_by_file_name();
         // Editors keep their locks and backups in hidden files.
         entries
             .into_iter()
@@ -26,25 +27,36 @@ pub(crate) fn files(root: &Path, found: &Found) -> Vec<Problem> {
         .filter(|entry| {
             entry.file_type().is_file() && entry.path().extension().is_some_and(|it| it == "rs")
         })
-        .filter(|entry| entry.path().canonicalize().is_ok_and(|path| !found.files.contains(&path)))
+        .filter(|entry| {
+            entry
+                .path()
+                .canonicalize()
+                .is_ok_and(|path| !found.files.contains(&path))
+        })
         .map(|entry| problem(relative(root, entry.path()), found))
         .collect()
 }
 
 fn problem(file: String, found: &Found) -> Problem {
-    let module = file.trim_start_matches("src/").trim_end_matches(".rs").trim_end_matches("/mod");
+    let module = file
+        .trim_start_matches("src/")
+        .trim_end_matches(".rs")
+        .trim_end_matches("/mod");
     let path: Vec<_> = module.split('/').collect();
     let declared = (0..path.len())
         .rev()
         .find_map(|depth| Some((depth, found.modules.get(&path[..depth].join("::"))?)));
     let (depth, parent_file) =
         declared.map_or((0, "src/lib.rs"), |(depth, file)| (depth, file.as_str()));
-    let names: Option<Vec<_>> = path[depth..].iter().map(|name| as_identifier(name)).collect();
+    let names: Option<Vec<_>> = path[depth..]
+        .iter()
+        .map(|name| as_identifier(name))
+        .collect();
     let fix = match names.as_deref() {
         Some([outer @ .., last]) => {
-            let line = outer
-                .iter()
-                .rfold(format!("mod {last};"), |inner, name| format!("mod {name} {{ {inner} }}"));
+            let line = outer.iter().rfold(format!("mod {last};"), |inner, name| {
+                format!("mod {name} {{ {inner} }}")
+            });
             let is_inline = depth > 0
                 && found
                     .modules

@@ -20,14 +20,20 @@ pub(crate) enum Kind {
 pub(crate) fn expand(kind: Kind, options: TokenStream, function: &ItemFn) -> TokenStream {
     let checked = check_options(kind, options).and_then(|()| Factory::parse(kind, function));
     if scan::buses().is_none() {
-        return checked.err().map(Error::into_compile_error).unwrap_or_default();
+        return checked
+            .err()
+            .map(Error::into_compile_error)
+            .unwrap_or_default();
     }
     let (output, make) = match checked {
         Ok(factory) => (factory.output(), factory.make()),
         // An error in place of the type silences every use of the value.
         Err(error) => {
             let message = error.to_string();
-            (quote_spanned!(error.span()=> [(); ::core::compile_error!(#message)]), quote!(loop {}))
+            (
+                quote_spanned!(error.span()=> [(); ::core::compile_error!(#message)]),
+                quote!(loop {}),
+            )
         }
     };
     let path = format!("::{}", function.sig.ident);
@@ -57,32 +63,45 @@ fn check_options(kind: Kind, options: TokenStream) -> Result<()> {
     const LIFETIMES: [&str; 3] = ["singleton", "session", "request"];
     if kind != Kind::Di {
         let hint = "this attribute takes no options: the name comes from the file, and `#[di]` has the lifetimes";
-        return if options.is_empty() { Ok(()) } else { Err(Error::new_spanned(options, hint)) };
+        return if options.is_empty() {
+            Ok(())
+        } else {
+            Err(Error::new_spanned(options, hint))
+        };
     }
     let mut has_lifetime = false;
     let parser =
-        syn::meta::parser(|option| match option.path.to_token_stream().to_string().as_str() {
-            "eager" if option.input.peek(syn::Token![=]) => {
-                Err(option.error("write `eager` alone, or leave it out"))
-            }
-            "eager" => Ok(()),
-            "lifetime" => {
-                let lifetime: LitStr = option.value()?.parse()?;
-                has_lifetime = LIFETIMES.contains(&lifetime.value().as_str());
-                let unknown = || {
-                    format!("unknown lifetime; {}", scan::suggest(&lifetime.value(), &LIFETIMES))
-                };
-                has_lifetime.then_some(()).ok_or_else(|| Error::new(lifetime.span(), unknown()))
-            }
-            name => Err(option.error(format!(
-                "unknown option `{name}`; {}",
-                scan::suggest(name, &["lifetime", "eager"])
-            ))),
-        });
+        syn::meta::parser(
+            |option| match option.path.to_token_stream().to_string().as_str() {
+                "eager" if option.input.peek(syn::Token![=]) => {
+                    Err(option.error("write `eager` alone, or leave it out"))
+                }
+                "eager" => Ok(()),
+                "lifetime" => {
+                    let lifetime: LitStr = option.value()?.parse()?;
+                    has_lifetime = LIFETIMES.contains(&lifetime.value().as_str());
+                    let unknown = || {
+                        format!(
+                            "unknown lifetime; {}",
+                            scan::suggest(&lifetime.value(), &LIFETIMES)
+                        )
+                    };
+                    has_lifetime
+                        .then_some(())
+                        .ok_or_else(|| Error::new(lifetime.span(), unknown()))
+                }
+                name => Err(option.error(format!(
+                    "unknown option `{name}`; {}",
+                    scan::suggest(name, &["lifetime", "eager"])
+                ))),
+            },
+        );
     parser.parse2(options)?;
     let missing =
         "`#[di]` needs a lifetime: add `lifetime = \"request\"`, `\"session\"` or `\"singleton\"`";
-    has_lifetime.then_some(()).ok_or_else(|| Error::new(Span::call_site(), missing))
+    has_lifetime
+        .then_some(())
+        .ok_or_else(|| Error::new(Span::call_site(), missing))
 }
 
 struct Factory<'a> {
@@ -112,8 +131,18 @@ impl<'a> Factory<'a> {
             let hint = "`ctx` must be able to name this type: return the concrete type, or a `Box<dyn Trait>`";
             return Err(Error::new_spanned(value, hint));
         }
-        let parameters = signature.inputs.iter().map(parameter).collect::<Result<_>>()?;
-        Ok(Self { kind, function, parameters, value, fallible: inside_result.is_some() })
+        let parameters = signature
+            .inputs
+            .iter()
+            .map(parameter)
+            .collect::<Result<_>>()?;
+        Ok(Self {
+            kind,
+            function,
+            parameters,
+            value,
+            fallible: inside_result.is_some(),
+        })
     }
 
     fn output(&self) -> TokenStream {
@@ -126,7 +155,10 @@ impl<'a> Factory<'a> {
     fn make(&self) -> TokenStream {
         let arguments = self.parameters.iter().enumerate().map(|(index, ty)| {
             let span = ty.span().resolved_at(Span::call_site());
-            let index = syn::Index { index: index as u32, span };
+            let index = syn::Index {
+                index: index as u32,
+                span,
+            };
             match ty {
                 Type::Reference(_) => quote_spanned!(span=> __arguments.#index),
                 _ => quote_spanned!(span=> ::core::clone::Clone::clone(__arguments.#index)),
@@ -150,7 +182,10 @@ impl<'a> Factory<'a> {
 
 fn parameter(input: &FnArg) -> Result<&Type> {
     let FnArg::Typed(typed) = input else {
-        return Err(Error::new_spanned(input, "a factory is a free function: remove `self`"));
+        return Err(Error::new_spanned(
+            input,
+            "a factory is a free function: remove `self`",
+        ));
     };
     if !matches!(*typed.pat, Pat::Ident(_)) {
         return Err(Error::new_spanned(
@@ -161,17 +196,24 @@ fn parameter(input: &FnArg) -> Result<&Type> {
     match &*typed.ty {
         Type::Reference(reference) if reference.mutability.is_none() => Ok(&typed.ty),
         ty if first_argument(ty, "Arc").is_some() => Ok(ty),
-        ty => {
-            Err(Error::new_spanned(ty, "an injected value is shared: take it as `&T` or `Arc<T>`"))
-        }
+        ty => Err(Error::new_spanned(
+            ty,
+            "an injected value is shared: take it as `&T` or `Arc<T>`",
+        )),
     }
 }
 
 /// The `T` in `Wrapper<T, ..>`, for any wrapper whose name ends with `suffix`.
 pub(crate) fn first_argument<'a>(ty: &'a Type, suffix: &str) -> Option<&'a Type> {
     let Type::Path(path) = ty else { return None };
-    let last = path.path.segments.last().filter(|last| last.ident.to_string().ends_with(suffix))?;
-    let PathArguments::AngleBracketed(arguments) = &last.arguments else { return None };
+    let last = path
+        .path
+        .segments
+        .last()
+        .filter(|last| last.ident.to_string().ends_with(suffix))?;
+    let PathArguments::AngleBracketed(arguments) = &last.arguments else {
+        return None;
+    };
     match arguments.args.first()? {
         GenericArgument::Type(inner) => Some(inner),
         _ => None,

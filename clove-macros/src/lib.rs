@@ -16,7 +16,9 @@ use factory::Kind;
 /// parameters are injected as for [`service`](macro@service).
 #[proc_macro_attribute]
 pub fn bus(options: TokenStream, item: TokenStream) -> TokenStream {
-    annotate(item, |function| factory::expand(Kind::Bus, options.into(), function))
+    annotate(item, |function| {
+        factory::expand(Kind::Bus, options.into(), function)
+    })
 }
 
 /// Declares a singleton. The function in `src/services/invoices.rs` becomes `ctx.invoices`.
@@ -26,7 +28,9 @@ pub fn bus(options: TokenStream, item: TokenStream) -> TokenStream {
 /// publisher, and `hooks: &Hooks` registers teardown.
 #[proc_macro_attribute]
 pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
-    annotate(item, |function| factory::expand(Kind::Service, options.into(), function))
+    annotate(item, |function| {
+        factory::expand(Kind::Service, options.into(), function)
+    })
 }
 
 /// Declares a value with a lifetime. The function in `src/di/unit_of_work.rs` becomes
@@ -41,7 +45,9 @@ pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
 /// the scope.
 #[proc_macro_attribute]
 pub fn di(options: TokenStream, item: TokenStream) -> TokenStream {
-    annotate(item, |function| factory::expand(Kind::Di, options.into(), function))
+    annotate(item, |function| {
+        factory::expand(Kind::Di, options.into(), function)
+    })
 }
 
 /// Declares a consumer: an `async fn` under `src/consumers/` that takes the payload, then optionally

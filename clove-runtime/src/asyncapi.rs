@@ -44,8 +44,9 @@ impl<C: Application> AppBuilder<C> {
             let registration = consumer.registration;
             let (bus, address) = (registration.bus, registration.channel);
             let is_this = |it: &Value| it["x-clove-bus"] == bus && it["title"] == address;
-            let channel_id =
-                identifier(&format!("{bus}.{address}"), |id| channels.get(id).is_none_or(is_this));
+            let channel_id = identifier(&format!("{bus}.{address}"), |id| {
+                channels.get(id).is_none_or(is_this)
+            });
             let channel = channels
                 .entry(&channel_id)
                 .or_insert_with(|| channel(bus, address, registration.pattern));
@@ -92,9 +93,10 @@ fn channel(bus: &str, name: &str, is_pattern: bool) -> Value {
 
 /// `name` in the characters that a reference can hold, made unique.
 fn identifier(name: &str, is_free: impl Fn(&str) -> bool) -> String {
-    let mut id = name
-        .replace('/', ".")
-        .replace(|c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c), "_");
+    let mut id = name.replace('/', ".").replace(
+        |c: char| !c.is_ascii_alphanumeric() && !"._-".contains(c),
+        "_",
+    );
     while !is_free(&id) {
         id.push('_');
     }

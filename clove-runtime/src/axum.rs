@@ -54,13 +54,21 @@ impl<C: Application> AppBuilder<C> {
                 tracing::info!("listening on http://{}", listener.local_addr()?);
                 let server = axum::serve(listener, routes(&app));
                 let stop = async move {
-                    if outlasts_drain { std::future::pending().await } else { app.stopping().await }
+                    if outlasts_drain {
+                        std::future::pending().await
+                    } else {
+                        app.stopping().await
+                    }
                 };
                 Ok(async { Ok(server.with_graceful_shutdown(stop).await?) }.boxed())
             }
             .boxed()
         };
-        self.with_task(Task { name: name.to_owned(), prepare: Box::new(prepare), outlasts_drain })
+        self.with_task(Task {
+            name: name.to_owned(),
+            prepare: Box::new(prepare),
+            outlasts_drain,
+        })
     }
 }
 
@@ -71,12 +79,18 @@ pub fn probes<C: Application, S: Clone + Send + Sync + 'static>(app: &App<C>) ->
         let app = app.clone();
         get(async move || {
             (
-                if passes(&app) { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE },
+                if passes(&app) {
+                    StatusCode::OK
+                } else {
+                    StatusCode::SERVICE_UNAVAILABLE
+                },
                 axum::Json(app.health()),
             )
         })
     };
-    Router::new().route("/livez", probe(App::is_live)).route("/readyz", probe(App::is_ready))
+    Router::new()
+        .route("/livez", probe(App::is_live))
+        .route("/readyz", probe(App::is_ready))
 }
 
 /// Opens a request scope with [`Trigger::Http`] around each request, and tears it down when the handler
@@ -95,7 +109,10 @@ impl<C: Clone, S> Layer<S> for ScopeLayer<C> {
     type Service = Scoped<C, S>;
 
     fn layer(&self, inner: S) -> Scoped<C, S> {
-        Scoped { ctx: self.0.clone(), inner }
+        Scoped {
+            ctx: self.0.clone(),
+            inner,
+        }
     }
 }
 
@@ -155,6 +172,10 @@ pub mod __private {
 
     pub fn extract<C: Clone + Send + Sync + 'static>(parts: &super::Parts) -> Result<C, Rejection> {
         let fix = "the `Ctx` extractor needs `.layer(clove_runtime::axum::ScopeLayer::new(app.ctx()))` on its router";
-        parts.extensions.get().cloned().ok_or((super::StatusCode::INTERNAL_SERVER_ERROR, fix))
+        parts
+            .extensions
+            .get()
+            .cloned()
+            .ok_or((super::StatusCode::INTERNAL_SERVER_ERROR, fix))
     }
 }

@@ -46,7 +46,11 @@ pub enum BrokerErrorKind {
 impl BrokerError {
     /// `text` says what failed and, where there is one, the fix.
     pub fn new(kind: BrokerErrorKind, text: impl fmt::Display) -> Self {
-        Self { kind, text: text::bounded(&text.to_string()), source: None }
+        Self {
+            kind,
+            text: text::bounded(&text.to_string()),
+            source: None,
+        }
     }
 
     /// An error of the kind [`Invalid`](BrokerErrorKind::Invalid).

@@ -18,7 +18,10 @@ pub struct Channel<T: ?Sized> {
 impl<T: ?Sized> Channel<T> {
     /// The channel called `name`.
     pub const fn new(name: &'static str) -> Self {
-        Self { name, payload: PhantomData }
+        Self {
+            name,
+            payload: PhantomData,
+        }
     }
 
     /// The name on the broker.

@@ -14,8 +14,9 @@ impl WallTime {
     }
 
     pub(crate) fn after(delay: Duration) -> Self {
-        let skipped =
-            tokio::time::Instant::now().into_std().duration_since(std::time::Instant::now());
+        let skipped = tokio::time::Instant::now()
+            .into_std()
+            .duration_since(std::time::Instant::now());
         let since_1970 = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default() + skipped + delay;
         Self(NonZeroU64::MIN.saturating_add(since_1970.as_millis() as u64))
     }

@@ -128,13 +128,16 @@ impl Status {
         *hold = reason.map(|(state, detail)| Hold {
             state,
             detail: text::bounded(&detail),
-            since: since.filter(|(was, _)| *was == state).map_or_else(SystemTime::now, |it| it.1),
+            since: since
+                .filter(|(was, _)| *was == state)
+                .map_or_else(SystemTime::now, |it| it.1),
         });
         if hold.as_ref().map(|hold| hold.state) == before.map(|hold| hold.state) {
             return;
         }
-        let change =
-            hold.as_ref().map_or("active".to_owned(), |hold| text::printable(&hold.detail));
+        let change = hold
+            .as_ref()
+            .map_or("active".to_owned(), |hold| text::printable(&hold.detail));
         drop(hold);
         let mut row = self.row.lock();
         if row.state == State::Consuming {
@@ -149,7 +152,12 @@ impl Status {
 
     pub(crate) fn row(&self) -> Health {
         let mut row = self.row.lock().clone();
-        if let Some(hold) = self.hold.lock().as_ref().filter(|_| row.state == State::Consuming) {
+        if let Some(hold) = self
+            .hold
+            .lock()
+            .as_ref()
+            .filter(|_| row.state == State::Consuming)
+        {
             row.set(hold.state, Some(&hold.detail));
             row.since = hold.since;
         }
@@ -176,7 +184,10 @@ impl Status {
     pub(crate) fn show(self: &Arc<Self>, problem: &str) -> HealthGuard {
         let id = self.next_problem.fetch_add(1, Ordering::Relaxed);
         self.problems.lock().insert(id, text::bounded(problem));
-        HealthGuard { status: Arc::clone(self), id }
+        HealthGuard {
+            status: Arc::clone(self),
+            id,
+        }
     }
 
     /// [`warn`](Self::warn) and [`show`](Self::show).

@@ -63,7 +63,10 @@ impl Bucket {
         let count = std::mem::take(&mut self.suppressed);
         if count > 0 {
             let consumer = self.consumer.as_deref();
-            tracing::warn!(consumer, "{count} more line(s) like the last were left out of the log");
+            tracing::warn!(
+                consumer,
+                "{count} more line(s) like the last were left out of the log"
+            );
         }
     }
 }

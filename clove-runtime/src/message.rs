@@ -27,7 +27,9 @@ const DUE_HEADER: &str = "x-clove-retry-at";
 const RESERVED_PREFIX: &str = "x-clove-";
 
 pub(crate) fn is_reserved(header: &str) -> bool {
-    header.get(..RESERVED_PREFIX.len()).is_some_and(|it| it.eq_ignore_ascii_case(RESERVED_PREFIX))
+    header
+        .get(..RESERVED_PREFIX.len())
+        .is_some_and(|it| it.eq_ignore_ascii_case(RESERVED_PREFIX))
 }
 
 pub(crate) fn no_headers() -> &'static Headers {
@@ -156,9 +158,13 @@ impl Message {
     /// Takes the headers as the broker carried them: reads the failure counter, and hides the
     /// reserved names. A counter that makes no sense means a first delivery.
     pub fn with_headers(mut self, mut headers: Headers) -> Self {
-        let attempt = headers.get(ATTEMPT_HEADER).and_then(|it| it.parse::<u32>().ok());
+        let attempt = headers
+            .get(ATTEMPT_HEADER)
+            .and_then(|it| it.parse::<u32>().ok());
         self.failures = attempt.map_or(0, |attempt| attempt.saturating_sub(1));
-        self.earlier_deliveries = headers.get(DELIVERIES_HEADER).and_then(|it| it.parse().ok());
+        self.earlier_deliveries = headers
+            .get(DELIVERIES_HEADER)
+            .and_then(|it| it.parse().ok());
         let time = |name| WallTime::from_header(headers.get(name)?);
         self.first_failure = time(FIRST_FAILURE_HEADER);
         self.due = time(DUE_HEADER);
@@ -190,7 +196,10 @@ impl Message {
     pub fn size(&self) -> usize {
         let length = |text: &Option<SmolStr>| text.as_ref().map_or(0, SmolStr::len);
         let headers = self.headers.as_ref().map_or(0, |headers| {
-            headers.iter().map(|(name, value)| name.len() + value.len()).sum()
+            headers
+                .iter()
+                .map(|(name, value)| name.len() + value.len())
+                .sum()
         });
         self.body.len() + length(&self.id) + length(&self.key) + headers + self.extra_size as usize
     }
@@ -244,7 +253,8 @@ impl Message {
 
     /// Deliveries since the last verdict, this one included, across the copies made meanwhile.
     pub(crate) fn deliveries(&self) -> u32 {
-        self.delivery_count.saturating_add(self.earlier_deliveries.unwrap_or(0).into())
+        self.delivery_count
+            .saturating_add(self.earlier_deliveries.unwrap_or(0).into())
     }
 
     /// It was read from the quarantine. If it does not say how many deliveries came before, they
@@ -255,7 +265,8 @@ impl Message {
         if self.remaining_wait().is_some() {
             self.delivery_count = 1;
         }
-        self.earlier_deliveries.get_or_insert(earlier_deliveries.try_into().unwrap_or(u16::MAX));
+        self.earlier_deliveries
+            .get_or_insert(earlier_deliveries.try_into().unwrap_or(u16::MAX));
     }
 
     pub(crate) fn is_quarantined(&self) -> bool {
@@ -267,7 +278,10 @@ impl Message {
     pub(crate) fn headers_for_copy(&self, failures: u32, deliveries: Option<u32>) -> Headers {
         let mut headers = self.headers().clone();
         if failures > 0 {
-            headers.insert(ATTEMPT_HEADER.to_owned(), failures.saturating_add(1).to_string());
+            headers.insert(
+                ATTEMPT_HEADER.to_owned(),
+                failures.saturating_add(1).to_string(),
+            );
         }
         if let Some(time) = self.first_failure() {
             Self::stamp_first_failure(&mut headers, time);
@@ -291,8 +305,16 @@ mod tests {
 
     #[test]
     fn a_corrupt_counter_is_a_first_delivery() {
-        for garbage in ["", "0", "-3", "2.5", "1e3", "two", "4294967296", "99999999999999999999999"]
-        {
+        for garbage in [
+            "",
+            "0",
+            "-3",
+            "2.5",
+            "1e3",
+            "two",
+            "4294967296",
+            "99999999999999999999999",
+        ] {
             assert_eq!(read(ATTEMPT_HEADER, garbage).attempt(), 1, "{garbage}");
         }
     }
@@ -302,7 +324,10 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(2);
         for attempt in (0..1000).map(|_| rng.u32(1..)).chain([1, u32::MAX]) {
             let message = read(ATTEMPT_HEADER, &attempt.to_string());
-            assert_eq!((message.attempt(), message.failures()), (attempt, attempt - 1));
+            assert_eq!(
+                (message.attempt(), message.failures()),
+                (attempt, attempt - 1)
+            );
         }
     }
 

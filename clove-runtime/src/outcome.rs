@@ -33,7 +33,12 @@ pub enum Outcome {
 impl Outcome {
     pub(crate) fn retry(message: &Message, delay: Duration, failures: u32) -> Self {
         let headers = message.headers_for_copy(failures, None);
-        Self::Retry { subscription: message.subscription_name(), delay, headers, failures }
+        Self::Retry {
+            subscription: message.subscription_name(),
+            delay,
+            headers,
+            failures,
+        }
     }
 
     pub(crate) fn label(&self) -> &'static str {

@@ -29,7 +29,12 @@ pub(crate) struct Extras {
 impl Outgoing {
     /// A message with no id, key or headers.
     pub fn new(channel: &str, body: impl Into<Bytes>) -> Self {
-        Self { channel: channel.into(), body: body.into(), content_type: None, extras: None }
+        Self {
+            channel: channel.into(),
+            body: body.into(),
+            content_type: None,
+            extras: None,
+        }
     }
 
     /// The channel, which is never a pattern.
@@ -64,7 +69,9 @@ impl Outgoing {
 
     /// The producer's headers. A bus that cannot carry them must refuse the message.
     pub fn headers(&self) -> &Headers {
-        self.extras.as_ref().map_or_else(|| no_headers(), |extras| &extras.headers)
+        self.extras
+            .as_ref()
+            .map_or_else(|| no_headers(), |extras| &extras.headers)
     }
 
     /// How long after the broker has stored it the message is due: above zero, and up to a year. Only
@@ -76,8 +83,11 @@ impl Outgoing {
 
     /// The bytes in the channel, id, key and headers.
     pub fn metadata_len(&self) -> usize {
-        let headers: usize =
-            self.headers().iter().map(|(name, value)| name.len() + value.len()).sum();
+        let headers: usize = self
+            .headers()
+            .iter()
+            .map(|(name, value)| name.len() + value.len())
+            .sum();
         headers
             + self.channel.len()
             + self.id().map_or(0, str::len)

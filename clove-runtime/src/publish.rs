@@ -42,7 +42,11 @@ struct Shared {
 
 impl Publisher {
     pub(crate) fn new(name: &'static str, bus: BoxBus) -> Self {
-        Self(Arc::new(Shared { name, bus, meters: PublishMeters::default() }))
+        Self(Arc::new(Shared {
+            name,
+            bus,
+            meters: PublishMeters::default(),
+        }))
     }
 
     pub(crate) fn bus(&self) -> &BoxBus {
@@ -63,7 +67,10 @@ impl Publisher {
     /// Like [`publish`](Self::publish), for a body that is already encoded.
     pub fn publish_raw(&self, channel: &str, body: impl Into<Bytes>) -> Publish<'_> {
         let body = body.into();
-        self.prepare(channel, self.bus().format.check_size(body.len()).map(|()| body))
+        self.prepare(
+            channel,
+            self.bus().format.check_size(body.len()).map(|()| body),
+        )
     }
 
     fn prepare(&self, channel: &str, body: Result<Bytes, String>) -> Publish<'_> {
@@ -71,13 +78,19 @@ impl Publisher {
             Ok(body) => (body, None),
             Err(problem) => (Bytes::new(), Some(problem)),
         };
-        Publish { publisher: &self.0, message: Outgoing::new(channel, body), problem }
+        Publish {
+            publisher: &self.0,
+            message: Outgoing::new(channel, body),
+            problem,
+        }
     }
 }
 
 impl fmt::Debug for Publisher {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Publisher").field("bus", &self.0.name).finish_non_exhaustive()
+        f.debug_struct("Publisher")
+            .field("bus", &self.0.name)
+            .finish_non_exhaustive()
     }
 }
 

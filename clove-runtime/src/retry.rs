@@ -39,7 +39,11 @@ pub struct RetryPolicy {
 }
 
 impl RetryPolicy {
-    pub(crate) const ONCE: Self = Self { attempts: Some(1), within: None, backoff: None };
+    pub(crate) const ONCE: Self = Self {
+        attempts: Some(1),
+        within: None,
+        backoff: None,
+    };
 
     pub(crate) fn retries(&self) -> bool {
         self.attempts != Some(1)
@@ -54,9 +58,10 @@ impl RetryPolicy {
         };
         match error.request() {
             Some(Request::Reject(reason)) => reject(reason),
-            Some(Request::Defer(delay)) if *delay > LONGEST_DELAY => {
-                reject(&format!("Deferred for {}s, over the limit of a year", delay.as_secs()))
-            }
+            Some(Request::Defer(delay)) if *delay > LONGEST_DELAY => reject(&format!(
+                "Deferred for {}s, over the limit of a year",
+                delay.as_secs()
+            )),
             Some(Request::Defer(delay)) => {
                 Outcome::retry(message, SHORTEST_DEFERRAL.max(*delay), message.failures())
             }
@@ -72,21 +77,35 @@ impl RetryPolicy {
         delay: Option<Duration>,
         is_excused: bool,
     ) -> Outcome {
-        let failures = if is_excused { message.failures() } else { message.attempt() };
-        let reject = |reason: String| Outcome::Reject { reason: text::bounded(&reason), failures };
+        let failures = if is_excused {
+            message.failures()
+        } else {
+            message.attempt()
+        };
+        let reject = |reason: String| Outcome::Reject {
+            reason: text::bounded(&reason),
+            failures,
+        };
         let now = WallTime::now();
         let first_failure = message.first_failure().unwrap_or(now);
-        let time_left =
-            self.within.unwrap_or(Duration::MAX).saturating_sub(now.since(first_failure));
+        let time_left = self
+            .within
+            .unwrap_or(Duration::MAX)
+            .saturating_sub(now.since(first_failure));
         let has_no_attempt = !is_excused && self.attempts.is_some_and(|limit| failures >= limit);
         if has_no_attempt && !self.retries() {
             return reject(error.to_string());
         }
         if has_no_attempt || time_left.is_zero() {
-            return reject(format!("Retries exhausted after {failures} attempt(s): {error}"));
+            return reject(format!(
+                "Retries exhausted after {failures} attempt(s): {error}"
+            ));
         }
         // An open breaker does the waiting. The last backoff is cut short to end on the deadline.
-        let backoff = self.backoff.filter(|_| !is_excused).map(|backoff| backoff.delay(failures));
+        let backoff = self
+            .backoff
+            .filter(|_| !is_excused)
+            .map(|backoff| backoff.delay(failures));
         let delay = delay.unwrap_or(backoff.unwrap_or_default().min(time_left));
         if delay > LONGEST_RETRY_DELAY {
             let seconds = delay.as_secs();
@@ -112,7 +131,11 @@ impl fmt::Display for RetryPolicy {
             (Some(attempts), None) => write!(f, "{attempts} attempts with no wait"),
             (Some(attempts), Some(backoff)) => {
                 let longest = backoff.longest_total(attempts - 1).min(within);
-                write!(f, "{attempts} attempts over at most {}", format_duration(longest))
+                write!(
+                    f,
+                    "{attempts} attempts over at most {}",
+                    format_duration(longest)
+                )
             }
         }
     }
@@ -145,16 +168,26 @@ impl Backoff {
         let growth = self.factor.powf(f64::from(failures.saturating_sub(1)));
         let grown = Duration::try_from_secs_f64(self.base.as_secs_f64() * growth);
         let delay = grown.map_or(self.max, |grown| grown.min(self.max));
-        if self.jitter { delay / 2 + (delay / 2).mul_f64(fastrand::f64()) } else { delay }
+        if self.jitter {
+            delay / 2 + (delay / 2).mul_f64(fastrand::f64())
+        } else {
+            delay
+        }
     }
 
     /// The sum of the first `count` waits, with no jitter.
     fn longest_total(&self, count: u32) -> Duration {
         // By then the waits have stopped growing, unless the factor is next to 1.
         const GROWING: u32 = 1000;
-        let plain = Self { jitter: false, ..*self };
+        let plain = Self {
+            jitter: false,
+            ..*self
+        };
         let growing: Duration = (1..=count.min(GROWING)).map(|n| plain.delay(n)).sum();
-        let total = growing + plain.delay(count).saturating_mul(count.saturating_sub(GROWING));
+        let total = growing
+            + plain
+                .delay(count)
+                .saturating_mul(count.saturating_sub(GROWING));
         Duration::from_millis(total.as_millis().try_into().unwrap_or(u64::MAX))
     }
 }
@@ -166,7 +199,12 @@ mod tests {
     #[test]
     fn multiplies_up_to_the_cap() {
         let (base, max) = (Duration::from_millis(250), Duration::from_millis(1500));
-        let backoff = Backoff { base, factor: 2.0, max, jitter: false };
+        let backoff = Backoff {
+            base,
+            factor: 2.0,
+            max,
+            jitter: false,
+        };
         let delays = [1, 2, 3, 4, u32::MAX].map(|failures| backoff.delay(failures).as_millis());
         assert_eq!(delays, [250, 500, 1000, 1500, 1500]);
     }
@@ -178,13 +216,28 @@ mod tests {
         for _ in 0..5000 {
             let base = Duration::from_millis(fastrand::u64(1..100_000));
             let factor = 1.0 + fastrand::f64() * 9.0;
-            let plain = Backoff { base, factor, max: base * fastrand::u32(1..1000), jitter: false };
+            let plain = Backoff {
+                base,
+                factor,
+                max: base * fastrand::u32(1..1000),
+                jitter: false,
+            };
             let failures = fastrand::u32(1..2000);
-            let (full, jittered) =
-                (plain.delay(failures), Backoff { jitter: true, ..plain }.delay(failures));
+            let (full, jittered) = (
+                plain.delay(failures),
+                Backoff {
+                    jitter: true,
+                    ..plain
+                }
+                .delay(failures),
+            );
             assert!(full <= plain.max && full <= plain.delay(failures + 1));
             assert!(full / 2 <= jittered && jittered <= full);
-            *(if jittered < full * 3 / 4 { &mut low } else { &mut high }) += 1;
+            *(if jittered < full * 3 / 4 {
+                &mut low
+            } else {
+                &mut high
+            }) += 1;
         }
         assert!(low > 2000 && high > 2000, "{low} against {high}");
     }

@@ -35,12 +35,19 @@ pub(crate) fn redact(text: &str) -> String {
     if !text.contains("://") {
         return text.to_owned();
     }
-    text.split_inclusive(char::is_whitespace).map(redact_word).collect()
+    text.split_inclusive(char::is_whitespace)
+        .map(redact_word)
+        .collect()
 }
 
 fn redact_word(word: &str) -> String {
-    let Some((scheme, rest)) = word.split_once("://") else { return word.to_owned() };
-    let rest: String = rest.split_inclusive(['?', '&', ';']).map(redact_parameter).collect();
+    let Some((scheme, rest)) = word.split_once("://") else {
+        return word.to_owned();
+    };
+    let rest: String = rest
+        .split_inclusive(['?', '&', ';'])
+        .map(redact_parameter)
+        .collect();
     // Up to the last `@`, because people leave `@` and `/` in passwords unescaped.
     match rest.rsplit_once('@') {
         Some((_, address)) => format!("{scheme}://***@{address}"),
@@ -82,7 +89,9 @@ pub(crate) fn noise(
     length: std::ops::Range<usize>,
 ) -> String {
     let alphabet: Vec<_> = alphabet.chars().collect();
-    (0..rng.usize(length)).map(|_| alphabet[rng.usize(..alphabet.len())]).collect()
+    (0..rng.usize(length))
+        .map(|_| alphabet[rng.usize(..alphabet.len())])
+        .collect()
 }
 
 #[cfg(test)]
@@ -91,10 +100,22 @@ mod tests {
 
     #[test]
     fn hides_credentials_and_keeps_the_rest() {
-        assert_eq!(redact("to redis://app:pw@db:1/0 failed"), "to redis://***@db:1/0 failed");
-        assert_eq!(redact("unix:///r.sock?pass=pw&db=1 x"), "unix:///r.sock?pass=***&db=1 x");
-        assert_eq!(redact("sql://h;user=sa;Password=p@ss;x"), "sql://h;user=sa;Password=***;x");
-        assert_eq!(redact("mail a@b.c at http://b.c/"), "mail a@b.c at http://b.c/");
+        assert_eq!(
+            redact("to redis://app:pw@db:1/0 failed"),
+            "to redis://***@db:1/0 failed"
+        );
+        assert_eq!(
+            redact("unix:///r.sock?pass=pw&db=1 x"),
+            "unix:///r.sock?pass=***&db=1 x"
+        );
+        assert_eq!(
+            redact("sql://h;user=sa;Password=p@ss;x"),
+            "sql://h;user=sa;Password=***;x"
+        );
+        assert_eq!(
+            redact("mail a@b.c at http://b.c/"),
+            "mail a@b.c at http://b.c/"
+        );
     }
 
     #[test]
@@ -102,7 +123,9 @@ mod tests {
         let mut rng = fastrand::Rng::with_seed(1);
         for _ in 0..2000 {
             let noise: String = crate::text::noise(&mut rng, "@:/?#&=%é\"", 6..7);
-            let text = redact(&format!("cannot open \"amqp://u:HUNTER{noise}HUNTER@host\": no"));
+            let text = redact(&format!(
+                "cannot open \"amqp://u:HUNTER{noise}HUNTER@host\": no"
+            ));
             assert!(!text.contains("HUNTER") && text.contains("host"), "{text}");
         }
     }

@@ -27,7 +27,10 @@ pub struct Job {
 
 impl Job {
     pub fn new(n: u32) -> Self {
-        Self { n, ..Self::default() }
+        Self {
+            n,
+            ..Self::default()
+        }
     }
 
     pub fn failing(self, fails: u32) -> Self {
@@ -39,11 +42,18 @@ impl Job {
     }
 
     pub fn rejecting(self) -> Self {
-        Self { rejects: true, ..self }
+        Self {
+            rejects: true,
+            ..self
+        }
     }
 
     pub(crate) async fn perform(&self, message: &Message) -> Result<()> {
-        if self.only_for.as_ref().is_some_and(|name| name != message.subscription()) {
+        if self
+            .only_for
+            .as_ref()
+            .is_some_and(|name| name != message.subscription())
+        {
             return Ok(());
         }
         if self.sleep_ms > 0 {
@@ -64,6 +74,10 @@ impl Job {
                 retry_after(Duration::from_secs(seconds), "slow down")
             }));
         }
-        if self.rejects { Err(reject("unknown tenant")) } else { Ok(()) }
+        if self.rejects {
+            Err(reject("unknown tenant"))
+        } else {
+            Ok(())
+        }
     }
 }

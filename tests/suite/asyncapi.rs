@@ -10,9 +10,15 @@ use serde_json::{Value, json};
 fn it_has_the_consumers_their_docs_and_their_schemas() {
     let document = clove_tests::app().asyncapi();
     let operation = &document["operations"]["payloads.typed"];
-    assert_eq!(operation["description"], "Publishes the order as the handler got it.");
-    let follow =
-        |reference: &Value| document.pointer(&reference["$ref"].as_str().unwrap()[1..]).unwrap();
+    assert_eq!(
+        operation["description"],
+        "Publishes the order as the handler got it."
+    );
+    let follow = |reference: &Value| {
+        document
+            .pointer(&reference["$ref"].as_str().unwrap()[1..])
+            .unwrap()
+    };
     assert_eq!(follow(&operation["channel"])["address"], "typed");
     assert_eq!(
         follow(&follow(&operation["messages"][0])["payload"])["properties"]["total"]["minimum"],
@@ -35,7 +41,11 @@ fn the_official_parser_accepts_it() {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped());
         let mut node = node.spawn().unwrap();
-        node.stdin.take().unwrap().write_all(document.to_string().as_bytes()).unwrap();
+        node.stdin
+            .take()
+            .unwrap()
+            .write_all(document.to_string().as_bytes())
+            .unwrap();
         let output = node.wait_with_output().unwrap();
         assert!(output.status.success());
         String::from_utf8(output.stdout).unwrap()

@@ -9,7 +9,10 @@ use layout::services::log::Log;
 async fn the_report_has_every_problem_with_its_files() {
     let logs = Logs::capture();
     let error = misconfigured::app().start().await.unwrap_err();
-    assert_eq!(format!("{error:?}\n"), include_str!("../fixtures/boot_report.txt"));
+    assert_eq!(
+        format!("{error:?}\n"),
+        include_str!("../fixtures/boot_report.txt")
+    );
     assert_eq!(error.problems().len(), 5);
     assert_eq!(logs.lines_with("consuming"), [""; 0]);
 }
@@ -18,8 +21,11 @@ async fn the_report_has_every_problem_with_its_files() {
 async fn names_come_from_the_module_tree() {
     let logs = Logs::capture();
     let app = layout::app().start().await.unwrap();
-    let names: Vec<_> =
-        app.health().into_iter().map(|row| format!("{} on {}", row.consumer, row.bus)).collect();
+    let names: Vec<_> = app
+        .health()
+        .into_iter()
+        .map(|row| format!("{} on {}", row.consumer, row.bus))
+        .collect();
     let expected = [
         "billing/inline on rabbit_orders",
         "billing/order_created on events",
@@ -30,7 +36,10 @@ async fn names_come_from_the_module_tree() {
     assert_eq!(logs.lines_with("consuming").len(), expected.len());
 
     let ctx = app.ctx();
-    assert_eq!((*ctx.r#type, *ctx.limits, ctx.billing_invoices.most), ("keyword", 7, 7));
+    assert_eq!(
+        (*ctx.r#type, *ctx.limits, ctx.billing_invoices.most),
+        ("keyword", 7, 7)
+    );
     ctx.bus.rabbit_orders.publish("x", &1).await.unwrap();
     ctx.bus.r#async.publish("x", &1).await.unwrap();
     let counts = ["events", "rabbit_orders", "async"].map(|bus| app.published(bus).unwrap().len());
@@ -40,8 +49,11 @@ async fn names_come_from_the_module_tree() {
 #[tokio::test]
 async fn a_failed_boot_tears_down_what_it_made() {
     let log = Log::with(|log| log.broken = "notifier");
-    let error =
-        layout::app().overrides(|with| with.log.set(log.clone())).start().await.unwrap_err();
+    let error = layout::app()
+        .overrides(|with| with.log.set(log.clone()))
+        .start()
+        .await
+        .unwrap_err();
     assert_contains!(
         error,
         "`notifier` could not be created",
@@ -54,13 +66,21 @@ async fn a_failed_boot_tears_down_what_it_made() {
 #[tokio::test]
 async fn what_needs_a_failed_value_is_not_reported_too() {
     let log = Log::with(|log| log.broken = "invoices");
-    let error = layout::app().overrides(|with| with.log.set(log)).start().await.unwrap_err();
+    let error = layout::app()
+        .overrides(|with| with.log.set(log))
+        .start()
+        .await
+        .unwrap_err();
     assert_eq!(error.problems().len(), 1, "{error}");
 }
 
 #[tokio::test]
 async fn health_is_a_serializable_row_for_each_subscription() {
-    let app = layout::app().only(["billing/order_created"]).start().await.unwrap();
+    let app = layout::app()
+        .only(["billing/order_created"])
+        .start()
+        .await
+        .unwrap();
     let mut rows = serde_json::to_value(app.health()).unwrap();
     assert!(rows[0]["since"].take().as_str().unwrap().ends_with('Z'));
     let row = serde_json::json!({
@@ -69,29 +89,45 @@ async fn health_is_a_serializable_row_for_each_subscription() {
     });
     assert_eq!(rows, serde_json::json!([row]));
     app.shutdown().await;
-    assert_eq!(serde_json::to_value(app.health()).unwrap()[0]["state"], "stopped");
+    assert_eq!(
+        serde_json::to_value(app.health()).unwrap()[0]["state"],
+        "stopped"
+    );
 }
 
 #[tokio::test]
 async fn consumers_are_selected_by_name_or_folder() {
     let selected = async |only: &[&str], except: &[&str]| {
-        let app =
-            layout::app().only(only.iter().copied()).except(except.iter().copied()).start().await;
+        let app = layout::app()
+            .only(only.iter().copied())
+            .except(except.iter().copied())
+            .start()
+            .await;
         app.map(|app| {
-            app.health().into_iter().map(|row| row.consumer).collect::<Vec<_>>().join(" ")
+            app.health()
+                .into_iter()
+                .map(|row| row.consumer)
+                .collect::<Vec<_>>()
+                .join(" ")
         })
     };
     assert_eq!(
         selected(&["billing/"], &["billing/inline"]).await.unwrap(),
         "billing/order_created"
     );
-    assert_eq!(selected(&[], &["billing"]).await.unwrap(), "match/first match/second");
+    assert_eq!(
+        selected(&[], &["billing"]).await.unwrap(),
+        "match/first match/second"
+    );
     assert_contains!(
         selected(&["bill"], &[]).await.unwrap_err(),
         "`bill`",
         "billing/order_created"
     );
-    assert_contains!(selected(&["match"], &["match"]).await.unwrap_err(), "removes every consumer");
+    assert_contains!(
+        selected(&["match"], &["match"]).await.unwrap_err(),
+        "removes every consumer"
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]

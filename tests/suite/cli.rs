@@ -34,7 +34,9 @@ pub fn check_passes(url: &str, consumer: &str) {
 }
 
 fn json_lines(text: &str) -> Vec<Value> {
-    text.lines().map(|line| serde_json::from_str(line).unwrap()).collect()
+    text.lines()
+        .map(|line| serde_json::from_str(line).unwrap())
+        .collect()
 }
 
 #[test]
@@ -45,7 +47,9 @@ fn consumers_and_asyncapi_connect_to_nothing() {
     let rows = json_lines(&run(broken, "consumers --json").1);
     assert!(
         rows.len() + 1 == table.lines().count()
-            && rows.iter().any(|row| row["consumer"] == "jobs/billing" && row["attempts"] == 3)
+            && rows
+                .iter()
+                .any(|row| row["consumer"] == "jobs/billing" && row["attempts"] == 3)
     );
     assert_eq!(
         serde_json::from_str::<Value>(&run(broken, "asyncapi").1).unwrap(),
@@ -56,8 +60,18 @@ fn consumers_and_asyncapi_connect_to_nothing() {
 #[test]
 fn exit_codes_tell_success_failure_and_misuse_apart() {
     let cases = [
-        (None, "check --only jobs/email,jobs/billing", 0, "2 consumer(s)"),
-        (None, "publish events a {\"n\":1} --id m --header a=b", 1, "reaches no other process"),
+        (
+            None,
+            "check --only jobs/email,jobs/billing",
+            0,
+            "2 consumer(s)",
+        ),
+        (
+            None,
+            "publish events a {\"n\":1} --id m --header a=b",
+            1,
+            "reaches no other process",
+        ),
         (Some("not a URL"), "check", 1, "src/bus/events.rs"),
         (None, "--only nobody", 1, "`nobody`"),
         (None, "run --except nobody", 1, "`nobody`"),
@@ -71,7 +85,11 @@ fn exit_codes_tell_success_failure_and_misuse_apart() {
     ];
     for (url, arguments, expected, text) in cases {
         let (code, stdout, stderr) = run(url, arguments);
-        assert_eq!((code, stdout.is_empty()), (expected, expected != 0), "{arguments}: {stderr}");
+        assert_eq!(
+            (code, stdout.is_empty()),
+            (expected, expected != 0),
+            "{arguments}: {stderr}"
+        );
         assert_contains!(stdout + &stderr, text);
     }
 }
@@ -81,7 +99,11 @@ fn exit_codes_tell_success_failure_and_misuse_apart() {
 async fn an_operator_finds_and_redrives_dead_letters() {
     let nats = Nats::with_config("").await;
     let url = &nats.url();
-    let app = start(Tuning::patient().connect(url).await.unwrap(), &["jobs/email"]).await;
+    let app = start(
+        Tuning::patient().connect(url).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     let ok = |arguments| {
         let (code, stdout, stderr) = run(Some(url), arguments);
         assert_eq!((code, stderr.as_str()), (0, ""), "{arguments}");
@@ -102,12 +124,24 @@ async fn an_operator_finds_and_redrives_dead_letters() {
 
     let letters = json_lines(&ok("dead list --json --since 1h"));
     assert_eq!(
-        (&letters[0]["reason"], &letters[0]["message_id"], &letters[1]["body_base64"]),
+        (
+            &letters[0]["reason"],
+            &letters[0]["message_id"],
+            &letters[1]["body_base64"]
+        ),
         (&"unknown tenant".into(), &"m1".into(), &"G/8=".into())
     );
     assert_eq!(ok("dead list --limit 2").lines().count(), 3);
-    for arguments in ["dead list", "dead list --json", "dead show m1 m2\u{1b}", "status"] {
-        assert!(!ok(arguments).contains(|c: char| c.is_control() && c != '\n'), "{arguments}");
+    for arguments in [
+        "dead list",
+        "dead list --json",
+        "dead show m1 m2\u{1b}",
+        "status",
+    ] {
+        assert!(
+            !ok(arguments).contains(|c: char| c.is_control() && c != '\n'),
+            "{arguments}"
+        );
     }
     assert!(
         json_lines(&ok("status --json"))
@@ -115,11 +149,17 @@ async fn an_operator_finds_and_redrives_dead_letters() {
             .any(|row| row["consumer"] == "jobs/email" && row["dead"] == 3 && row["backlog"] == 0)
     );
 
-    assert_eq!(ok("dead purge --all --dry-run"), "Would purge 3 dead letters\n");
+    assert_eq!(
+        ok("dead purge --all --dry-run"),
+        "Would purge 3 dead letters\n"
+    );
     assert_eq!(ok("dead redrive --reason boom"), "Redrove 1 dead letter\n");
     assert_eq!(app.ctx().journal.wait_for_runs(3).await[2].n, 3);
     let purge = format!("dead purge {}", letters[0]["id"].as_str().unwrap());
-    assert_eq!((ok(&purge).as_str(), run(Some(url), &purge).0), ("Purged 1 dead letter\n", 3));
+    assert_eq!(
+        (ok(&purge).as_str(), run(Some(url), &purge).0),
+        ("Purged 1 dead letter\n", 3)
+    );
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -134,11 +174,21 @@ async fn output_is_exact_or_marked_and_surprises_are_named() {
     let bus = Tuning::patient().connect(&nats.url()).await.unwrap();
     let app = start(bus, &["payloads/wrapped"]).await;
     let events = &app.ctx().bus.events;
-    events.publish("wrapped", &"long ".repeat(100)).await.unwrap();
-    events.publish("wrapped", &[u128::MAX]).id("big").await.unwrap();
+    events
+        .publish("wrapped", &"long ".repeat(100))
+        .await
+        .unwrap();
+    events
+        .publish("wrapped", &[u128::MAX])
+        .id("big")
+        .await
+        .unwrap();
     wait_for_dead(&app, 2).await;
     assert_contains!(run(url, "dead list").1, "long long…");
-    assert_contains!(run(url, "dead list --json").1, &format!("\"payload\":[{}]", u128::MAX));
+    assert_contains!(
+        run(url, "dead list --json").1,
+        &format!("\"payload\":[{}]", u128::MAX)
+    );
     assert_contains!(run(url, "dead show big").1, &format!("[{}]", u128::MAX));
 }
 
@@ -146,14 +196,24 @@ async fn output_is_exact_or_marked_and_surprises_are_named() {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_second_signal_ends_the_process_at_once() {
     let nats = Nats::with_config("").await;
-    let workers = Workers::new(env!("CARGO_BIN_EXE_worker"), Tuning::patient(), &["jobs/email"]);
+    let workers = Workers::new(
+        env!("CARGO_BIN_EXE_worker"),
+        Tuning::patient(),
+        &["jobs/email"],
+    );
     let mut worker = workers.start(&nats.url()).await;
-    let app =
-        producer(Tuning::patient().connect(&nats.url()).await.unwrap(), &["jobs/email"]).await;
+    let app = producer(
+        Tuning::patient().connect(&nats.url()).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     publish(&app, "orders.created", [Job::new(1).sleeping(600_000)]).await;
     eventually("the job to start", async || workers.starts_of(1) == 1).await;
     worker.terminate();
-    eventually("the drain to begin", async || workers.log().contains("shutting down")).await;
+    eventually("the drain to begin", async || {
+        workers.log().contains("shutting down")
+    })
+    .await;
     worker.terminate();
     assert_eq!(worker.wait().await.code(), Some(130));
 }

@@ -28,7 +28,14 @@ fn job(n: u32) -> Job {
 async fn keep_publishing(app: &App<Ctx>, next: &mut u32, confirmed: &mut Vec<u32>) {
     loop {
         *next += 1;
-        if app.ctx().bus.events.publish("work", &job(*next)).await.is_ok() {
+        if app
+            .ctx()
+            .bus
+            .events
+            .publish("work", &job(*next))
+            .await
+            .is_ok()
+        {
             confirmed.push(*next);
         }
         tokio::time::sleep(ms(10)).await;
@@ -37,8 +44,16 @@ async fn keep_publishing(app: &App<Ctx>, next: &mut u32, confirmed: &mut Vec<u32
 
 async fn ride_out_every_fault(mut cluster: Cluster) {
     Logs::capture();
-    let tuning = Tuning { lease_ms: 3000, timeout_ms: 10_000, max_deliveries: 20 };
-    let app = start(tuning.connect(&cluster.url()).await.unwrap(), &["jobs/parallel"]).await;
+    let tuning = Tuning {
+        lease_ms: 3000,
+        timeout_ms: 10_000,
+        max_deliveries: 20,
+    };
+    let app = start(
+        tuning.connect(&cluster.url()).await.unwrap(),
+        &["jobs/parallel"],
+    )
+    .await;
     let journal = &app.ctx().journal;
     let mut next = 0;
     let mut confirmed = Vec::new();
@@ -66,9 +81,17 @@ async fn ride_out_every_fault(mut cluster: Cluster) {
 
     let mut missing = confirmed;
     eventually("every confirmed job to be handled or dead", async || {
-        let Ok(letters) = app.dead_letters().list().await else { return false };
-        let dead: Vec<_> = letters.iter().map(|it| it.payload["n"].as_u64().unwrap()).collect();
-        assert!(dead.iter().all(|n| n % 5 == 0), "a good job is dead: {letters:?}");
+        let Ok(letters) = app.dead_letters().list().await else {
+            return false;
+        };
+        let dead: Vec<_> = letters
+            .iter()
+            .map(|it| it.payload["n"].as_u64().unwrap())
+            .collect();
+        assert!(
+            dead.iter().all(|n| n % 5 == 0),
+            "a good job is dead: {letters:?}"
+        );
         let succeeded = journal.succeeded();
         missing.retain(|&n| !succeeded.contains(&n) && !dead.contains(&n.into()));
         tokio::time::sleep(ms(500)).await;

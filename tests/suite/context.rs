@@ -20,7 +20,11 @@ async fn start_with(log: Arc<Log>) -> App<Ctx> {
 }
 
 async fn deliver(log: Arc<Log>, ending: &str) -> (Outcome, String) {
-    let outcome = start_with(log.clone()).await.dispatch("orders.paid", ending).await.unwrap();
+    let outcome = start_with(log.clone())
+        .await
+        .dispatch("orders.paid", ending)
+        .await
+        .unwrap();
     (outcome, log.take())
 }
 
@@ -30,7 +34,10 @@ fn job() -> Trigger {
 
 #[tokio::test]
 async fn only_eager_values_are_made_unasked() {
-    assert_eq!(deliver(Arc::default(), "idle").await, (Outcome::Ack, "+tracer -tracer".to_owned()));
+    assert_eq!(
+        deliver(Arc::default(), "idle").await,
+        (Outcome::Ack, "+tracer -tracer".to_owned())
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -47,7 +54,10 @@ async fn teardown_runs_in_reverse_however_the_handler_ends() {
 #[tokio::test]
 async fn eager_values_come_before_decoding() {
     let app = start_with(Arc::default()).await;
-    assert_ne!(app.dispatch_raw("orders.paid", "{").await.unwrap(), Outcome::Ack);
+    assert_ne!(
+        app.dispatch_raw("orders.paid", "{").await.unwrap(),
+        Outcome::Ack
+    );
     assert_eq!(app.ctx().log.take(), "+tracer -tracer");
 }
 
@@ -55,15 +65,26 @@ async fn eager_values_come_before_decoding() {
 async fn a_failing_factory_fails_the_delivery() {
     for (broken, expected) in [("tracer", ""), ("work", "+tracer -tracer")] {
         let (outcome, log) = deliver(Log::with(|log| log.broken = broken), "ok").await;
-        assert_contains!(format!("{outcome:?}"), "Reject", "the factory of", "failures: 1");
+        assert_contains!(
+            format!("{outcome:?}"),
+            "Reject",
+            "the factory of",
+            "failures: 1"
+        );
         assert_eq!(log, expected);
     }
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_bad_hook_spoils_neither_the_others_nor_the_verdict() {
-    for log in [Log::with(|log| log.panics = "work"), Log::with(|log| log.hangs = "work")] {
-        assert_eq!(deliver(log, "ok").await, (Outcome::Ack, "+tracer +work -tracer".to_owned()));
+    for log in [
+        Log::with(|log| log.panics = "work"),
+        Log::with(|log| log.hangs = "work"),
+    ] {
+        assert_eq!(
+            deliver(log, "ok").await,
+            (Outcome::Ack, "+tracer +work -tracer".to_owned())
+        );
     }
 }
 
@@ -92,13 +113,19 @@ async fn requests_share_their_session_and_nothing_else() {
     for _ in 0..2 {
         let request = session.open_request(job()).await.unwrap();
         assert_eq!(
-            (request.cart().await.unwrap(), request.tracer().await.unwrap()),
+            (
+                request.cart().await.unwrap(),
+                request.tracer().await.unwrap()
+            ),
             (&vec![1], &job())
         );
         request.close().await;
     }
     session.close().await;
-    assert_eq!(ctx.log.take(), "+tracer +cart -tracer +tracer -tracer -cart");
+    assert_eq!(
+        ctx.log.take(),
+        "+tracer +cart -tracer +tracer -tracer -cart"
+    );
 }
 
 #[tokio::test]
@@ -119,11 +146,19 @@ async fn a_dropped_scope_is_torn_down_and_makes_nothing_more() {
 #[tokio::test(start_paused = true)]
 async fn shutdown_tears_down_abandoned_scopes_then_services_then_buses() {
     let app = start_with(Arc::default()).await;
-    app.ctx().bus.events.publish("orders.paid", "hang").await.unwrap();
+    app.ctx()
+        .bus
+        .events
+        .publish("orders.paid", "hang")
+        .await
+        .unwrap();
     for _ in 0..2 {
         app.shutdown().await;
     }
-    assert_eq!(app.ctx().log.take(), "+tracer +work -work -tracer -notifier -invoices -events");
+    assert_eq!(
+        app.ctx().log.take(),
+        "+tracer +work -work -tracer -notifier -invoices -events"
+    );
     assert_eq!(app.published("events").unwrap()[1].channel, "goodbye");
 }
 
@@ -132,5 +167,8 @@ async fn a_hook_that_hangs_cannot_hold_up_a_shutdown() {
     let app = start_with(Log::with(|log| log.hangs = "notifier")).await;
     let began = tokio::time::Instant::now();
     app.shutdown().await;
-    assert_eq!((began.elapsed(), app.ctx().log.take().as_str()), (ms(2000), "-invoices -events"));
+    assert_eq!(
+        (began.elapsed(), app.ctx().log.take().as_str()),
+        (ms(2000), "-invoices -events")
+    );
 }

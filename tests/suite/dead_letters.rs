@@ -12,8 +12,16 @@ const BOTH: &[&str] = &["jobs/billing", "jobs/email"];
 async fn filters_choose(app: &App<Ctx>) {
     let events = &app.ctx().bus.events;
     for n in 0..4 {
-        let job = if n < 3 { Job::new(n).rejecting() } else { Job::new(n).failing(9) };
-        events.publish("orders.created", &job).id(format!("m{n}")).await.unwrap();
+        let job = if n < 3 {
+            Job::new(n).rejecting()
+        } else {
+            Job::new(n).failing(9)
+        };
+        events
+            .publish("orders.created", &job)
+            .id(format!("m{n}"))
+            .await
+            .unwrap();
     }
     let all = wait_for_dead(app, 8).await;
     let (letters, later) = (|| app.dead_letters(), SystemTime::now() + ms(60_000));
@@ -29,12 +37,31 @@ async fn filters_choose(app: &App<Ctx>) {
         letters().until(later).count().await,
     ];
     assert_eq!(counts.map(Result::unwrap), [8, 4, 6, 2, 1, 0, 3, 0, 8]);
-    assert_contains!(letters().consumer("jobs/emial").purge().await.unwrap_err(), "jobs/email");
-    assert_contains!(letters().bus("evnets").purge().await.unwrap_err(), "no bus `evnets`");
+    assert_contains!(
+        letters().consumer("jobs/emial").purge().await.unwrap_err(),
+        "jobs/email"
+    );
+    assert_contains!(
+        letters().bus("evnets").purge().await.unwrap_err(),
+        "no bus `evnets`"
+    );
 
     let runs = app.ctx().journal.runs().len();
-    assert_eq!(letters().consumer("jobs/billing").ids(["m3"]).redrive().await.unwrap(), 1);
-    let again = app.ctx().journal.wait_for_runs(runs + 3).await.split_off(runs);
+    assert_eq!(
+        letters()
+            .consumer("jobs/billing")
+            .ids(["m3"])
+            .redrive()
+            .await
+            .unwrap(),
+        1
+    );
+    let again = app
+        .ctx()
+        .journal
+        .wait_for_runs(runs + 3)
+        .await
+        .split_off(runs);
     assert!((1..).zip(&again).all(|(attempt, run)| (
         run.message.attempt(),
         run.message.subscription(),
@@ -42,7 +69,12 @@ async fn filters_choose(app: &App<Ctx>) {
     ) == (attempt, "billing", Some("m3"))));
     wait_for_dead(app, 8).await;
     assert_eq!(
-        app.status().await.unwrap().iter().map(|row| row.counts.dead).collect::<Vec<_>>(),
+        app.status()
+            .await
+            .unwrap()
+            .iter()
+            .map(|row| row.counts.dead)
+            .collect::<Vec<_>>(),
         [Some(4); 2]
     );
 }
@@ -70,7 +102,12 @@ async fn filters_choose_and_other_applications_are_left_alone(broker: Broker) {
     let both = start(bus().await, BOTH).await;
     filters_choose(&both).await;
     assert_eq!(
-        producer(bus().await, &["jobs/email"]).await.dead_letters().purge().await.unwrap(),
+        producer(bus().await, &["jobs/email"])
+            .await
+            .dead_letters()
+            .purge()
+            .await
+            .unwrap(),
         4
     );
     let left = both.dead_letters().list().await.unwrap();
@@ -87,20 +124,27 @@ async fn a_redrive_ends_though_its_letters_die_again_and_survives_a_kill(broker:
     let bus = async || Tuning::patient().connect(&broker.url()).await.unwrap();
     let app = start(bus().await, &["jobs/wide"]).await;
     let events = &app.ctx().bus.events;
-    futures_util::future::try_join_all(
-        (0..COUNT).map(|n| events.publish("work", &Job::new(n).rejecting()).into_future()),
-    )
+    futures_util::future::try_join_all((0..COUNT).map(|n| {
+        events
+            .publish("work", &Job::new(n).rejecting())
+            .into_future()
+    }))
     .await
     .unwrap();
     let all_dead = async || app.status().await.unwrap()[0].counts.dead >= Some(COUNT.into());
     eventually("the letters", all_dead).await;
-    assert_eq!(app.dead_letters().redrive().await.unwrap(), u64::from(COUNT));
+    assert_eq!(
+        app.dead_letters().redrive().await.unwrap(),
+        u64::from(COUNT)
+    );
     eventually("the letters again", all_dead).await;
     assert_eq!(app.ctx().journal.runs().len() as u32, 2 * COUNT);
     app.shutdown().await;
 
-    let (admin, halfway) =
-        (producer(bus().await, &["jobs/wide"]).await, tokio::sync::Notify::new());
+    let (admin, halfway) = (
+        producer(bus().await, &["jobs/wide"]).await,
+        tokio::sync::Notify::new(),
+    );
     let mut seen = 0;
     let redrive = admin.dead_letters().inspect(|_| {
         seen += 1;
@@ -112,8 +156,13 @@ async fn a_redrive_ends_though_its_letters_die_again_and_survives_a_kill(broker:
     }
     let app = start(bus().await, &["jobs/wide"]).await;
     eventually("every letter to be dead still, or sent", async || {
-        let mut seen: std::collections::HashSet<_> =
-            app.ctx().journal.started().into_iter().map(u64::from).collect();
+        let mut seen: std::collections::HashSet<_> = app
+            .ctx()
+            .journal
+            .started()
+            .into_iter()
+            .map(u64::from)
+            .collect();
         app.dead_letters()
             .for_each(|letter| seen.extend(letter.payload["n"].as_u64()))
             .await

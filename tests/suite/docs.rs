@@ -14,8 +14,9 @@ const MORE_FEATURES: &str =
     r#""amqp", "asyncapi", "axum", "cli", "conformance", "nats", "validate""#;
 
 fn pages() -> Vec<(PathBuf, String)> {
-    let manual =
-        fs::read_dir(repository().join("docs")).unwrap().map(|entry| entry.unwrap().path());
+    let manual = fs::read_dir(repository().join("docs"))
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
     manual
         .chain([repository().join("README.md")])
         .map(|path| (path.clone(), fs::read_to_string(path).unwrap()))
@@ -41,7 +42,10 @@ pub fn files(page: &str) -> BTreeMap<String, String> {
 
 /// As the text of a fixture, which depends on this repository.
 pub fn bundle(files: &BTreeMap<String, String>) -> String {
-    let text: String = files.iter().map(|(path, code)| format!("//- {path}\n{code}")).collect();
+    let text: String = files
+        .iter()
+        .map(|(path, code)| format!("//- {path}\n{code}"))
+        .collect();
     text.replace("../clove/", "$CLOVE/")
         .replace("[build-dependencies]", "[workspace]\n[build-dependencies]")
 }
@@ -49,19 +53,30 @@ pub fn bundle(files: &BTreeMap<String, String>) -> String {
 /// The `mod` lines for every file, in place of those that getting started has.
 fn declare_modules(files: &mut BTreeMap<String, String>) {
     let mut folders = BTreeMap::<_, String>::new();
-    for path in files.keys().filter_map(|path| path.strip_prefix("src/")?.strip_suffix(".rs")) {
+    for path in files
+        .keys()
+        .filter_map(|path| path.strip_prefix("src/")?.strip_suffix(".rs"))
+    {
         let (folder, name) = path.split_once('/').unwrap_or(("", path));
         if !["lib", "main"].contains(&path) {
             *folders.entry(folder).or_default() += &format!("pub mod {name};");
         }
     }
     let lines = |(folder, lines): (&str, String)| {
-        if folder.is_empty() { lines } else { format!("pub mod {folder} {{ {lines} }}") }
+        if folder.is_empty() {
+            lines
+        } else {
+            format!("pub mod {folder} {{ {lines} }}")
+        }
     };
-    let (modules, root) =
-        (folders.into_iter().map(lines).collect::<String>(), &files["src/lib.rs"]);
-    let root =
-        format!("clove_runtime::app!();{modules}{}", &root[root.find("#[derive").unwrap()..]);
+    let (modules, root) = (
+        folders.into_iter().map(lines).collect::<String>(),
+        &files["src/lib.rs"],
+    );
+    let root = format!(
+        "clove_runtime::app!();{modules}{}",
+        &root[root.find("#[derive").unwrap()..]
+    );
     files.insert("src/lib.rs".to_owned(), root);
 }
 
@@ -73,7 +88,10 @@ fn every_example_compiles_without_warnings_and_passes_its_tests() {
     let manifest = base["Cargo.toml"]
         .replace("[dependencies]", MORE_DEPENDENCIES)
         .replace(r#""cli""#, MORE_FEATURES);
-    for (path, page) in pages().into_iter().filter(|(_, page)| page.contains("```rust")) {
+    for (path, page) in pages()
+        .into_iter()
+        .filter(|(_, page)| page.contains("```rust"))
+    {
         let mut all = base.clone();
         all.extend(files(&page));
         all.insert("Cargo.toml".to_owned(), manifest.clone());
@@ -104,7 +122,10 @@ fn every_link_leads_somewhere() {
             let has_heading = || {
                 let is_it = |line: &str| {
                     line.starts_with('#')
-                        && line.trim_start_matches(['#', ' ']).to_lowercase().replace(' ', "-")
+                        && line
+                            .trim_start_matches(['#', ' '])
+                            .to_lowercase()
+                            .replace(' ', "-")
                             == anchor
                 };
                 fs::read_to_string(&target).unwrap().lines().any(is_it)

@@ -49,7 +49,9 @@ impl Scripted {
     }
 
     fn push(&self, jobs: impl IntoIterator<Item = Job>) {
-        self.commands.send(Command::Push(jobs.into_iter().collect())).unwrap();
+        self.commands
+            .send(Command::Push(jobs.into_iter().collect()))
+            .unwrap();
     }
 
     fn note(&self, event: impl Into<String>) {
@@ -67,16 +69,25 @@ impl Scripted {
 
 fn delivery(job: Job) -> Delivery<u32> {
     let body = serde_json::to_vec(&job).unwrap();
-    Delivery { message: Message::new(&Subscription::new("work", "s"), body), receipt: job.n }
+    Delivery {
+        message: Message::new(&Subscription::new("work", "s"), body),
+        receipt: job.n,
+    }
 }
 
 impl Bus for Scripted {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { retries: Retries::Delayed, patterns: false }
+        Capabilities {
+            retries: Retries::Delayed,
+            patterns: false,
+        }
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        Err(PublishError::invalid(message.channel(), "the tests push messages themselves"))
+        Err(PublishError::invalid(
+            message.channel(),
+            "the tests push messages themselves",
+        ))
     }
 
     async fn subscribe(&self, _: &Subscription) -> Result<BoxSource> {
@@ -105,7 +116,11 @@ impl Source for Scripted {
                 }
             }
             // As a broker does, it takes a moment to stop, and a message arrives meanwhile.
-            self.note(if inbox.demand() == Demand::Stopping { "stopping" } else { "paused" });
+            self.note(if inbox.demand() == Demand::Stopping {
+                "stopping"
+            } else {
+                "paused"
+            });
             sleep(ms(100)).await;
             inbox.push([delivery(Job::new(99))]);
         }
@@ -113,7 +128,10 @@ impl Source for Scripted {
 
     async fn ack(&self, receipts: &[u32]) -> Result<()> {
         let refused = self.refused.load(SeqCst);
-        self.acked.lock().unwrap().extend(receipts.iter().filter(|n| **n != refused));
+        self.acked
+            .lock()
+            .unwrap()
+            .extend(receipts.iter().filter(|n| **n != refused));
         match receipts.iter().position(|n| *n == refused) {
             Some(at) => Err(PartialAck::new(vec![at], BrokerError::refused("not allowed")).into()),
             None => Ok(()),
@@ -133,7 +151,10 @@ impl Source for Scripted {
     }
 
     async fn release(&self, deliveries: &[Delivery<u32>]) -> Result<()> {
-        self.note(format!("released {:?}", Vec::from_iter(deliveries.iter().map(|it| it.receipt))));
+        self.note(format!(
+            "released {:?}",
+            Vec::from_iter(deliveries.iter().map(|it| it.receipt))
+        ));
         Ok(())
     }
 }
@@ -175,7 +196,10 @@ async fn a_refused_ack_holds_up_no_other_and_is_repeated_alone() {
 
     bus.refused.store(u32::MAX, SeqCst);
     app.drain().await;
-    assert_eq!((bus.acked(), &app.health()[0].detail), (vec![1, 2, 3, 4, 5], &None));
+    assert_eq!(
+        (bus.acked(), &app.health()[0].detail),
+        (vec![1, 2, 3, 4, 5], &None)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -211,16 +235,29 @@ async fn an_engine_task_that_dies_shows_in_health() {
 async fn many_threads_lose_no_wake_up() {
     for round in 0..20 {
         let bus = MemoryBus::new().capacity(1 + round * round);
-        let replicas = [start(bus.clone(), &["jobs/wide"]).await, start(bus, &["jobs/wide"]).await];
+        let replicas = [
+            start(bus.clone(), &["jobs/wide"]).await,
+            start(bus, &["jobs/wide"]).await,
+        ];
         let publishers = (0..4).map(|publisher| {
             let app = replicas[publisher as usize % 2].clone();
             let jobs = (publisher * 250..).take(250);
             let jobs = jobs.map(|n| Job::new(n).failing(u32::from(n % 7 == 0)));
             tokio::spawn(async move { publish(&app, "work", jobs).await })
         });
-        futures_util::future::try_join_all(publishers).await.unwrap();
-        let succeeded = || replicas.iter().flat_map(|app| app.ctx().journal.succeeded()).collect();
-        eventually("every job", async || sorted(succeeded()) == Vec::from_iter(0..1000)).await;
+        futures_util::future::try_join_all(publishers)
+            .await
+            .unwrap();
+        let succeeded = || {
+            replicas
+                .iter()
+                .flat_map(|app| app.ctx().journal.succeeded())
+                .collect()
+        };
+        eventually("every job", async || {
+            sorted(succeeded()) == Vec::from_iter(0..1000)
+        })
+        .await;
         for app in &replicas {
             tokio::time::timeout(ms(60_000), app.drain()).await.unwrap();
             app.shutdown().await;
@@ -248,13 +285,31 @@ impl<B: Bus> Bus for Wrapper<B> {
 #[tokio::test]
 async fn a_wrapper_keeps_the_codec_the_limit_and_the_dead_letters() {
     let bus = MemoryBus::new()
-        .codec(serde_json::to_vec_pretty, |body| serde_json::from_slice(body))
+        .codec(serde_json::to_vec_pretty, |body| {
+            serde_json::from_slice(body)
+        })
         .max_payload(1000);
-    let app = start(Wrapper(Wrapper(clove_runtime::BoxBus::new(bus))), &["jobs/email"]).await;
+    let app = start(
+        Wrapper(Wrapper(clove_runtime::BoxBus::new(bus))),
+        &["jobs/email"],
+    )
+    .await;
     let events = &app.ctx().bus.events;
-    events.publish("orders.created", &json!({"rejects": true})).await.unwrap();
-    assert!(events.publish("a", &"x".repeat(1000)).await.unwrap_err().is_invalid());
-    assert_eq!(wait_for_dead(&app, 1).await[0].body, "{\n  \"rejects\": true\n}");
+    events
+        .publish("orders.created", &json!({"rejects": true}))
+        .await
+        .unwrap();
+    assert!(
+        events
+            .publish("a", &"x".repeat(1000))
+            .await
+            .unwrap_err()
+            .is_invalid()
+    );
+    assert_eq!(
+        wait_for_dead(&app, 1).await[0].body,
+        "{\n  \"rejects\": true\n}"
+    );
 
     let app = start(Wrapper(MemoryBus::new()), &["jobs/email"]).await;
     publish(&app, "orders.created", [Job::new(1).rejecting()]).await;
@@ -264,5 +319,8 @@ async fn a_wrapper_keeps_the_codec_the_limit_and_the_dead_letters() {
 #[tokio::test]
 async fn a_bus_that_cannot_list_dead_letters_says_so() {
     let app = start(Scripted::new(), &["jobs/email"]).await;
-    assert_contains!(app.dead_letters().count().await.unwrap_err(), "cannot list dead letters");
+    assert_contains!(
+        app.dead_letters().count().await.unwrap_err(),
+        "cannot list dead letters"
+    );
 }

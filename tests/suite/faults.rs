@@ -36,16 +36,23 @@ const WORKER: &str = env!("CARGO_BIN_EXE_worker");
 async fn it_passes_the_conformance_suite(broker: Broker) {
     let proxy = Proxy::to(broker.port()).await;
     let url = broker.url_via(proxy.port);
-    let tuning = Tuning { timeout_ms: 20_000, ..Tuning::default() };
+    let tuning = Tuning {
+        timeout_ms: 20_000,
+        ..Tuning::default()
+    };
     let cut_the_link = || async {
         proxy.set(Link::Cut);
         tokio::time::sleep(ms(200)).await;
         proxy.set(Link::Open);
     };
-    let suite = Suite::new(|| tuning.connect(&url)).interrupt(cut_the_link).patience(ms(60_000));
+    let suite = Suite::new(|| tuning.connect(&url))
+        .interrupt(cut_the_link)
+        .patience(ms(60_000));
     let mut report = suite.run().await.unwrap();
     if !connect(&broker).await.capabilities().patterns {
-        report.skipped.retain(|skipped| skipped.reason != "the bus has no patterns");
+        report
+            .skipped
+            .retain(|skipped| skipped.reason != "the bus has no patterns");
     }
     assert_eq!(report.skipped, []);
 }
@@ -68,7 +75,10 @@ async fn a_killed_workers_messages_are_all_handled(broker: Broker) {
     doomed.kill();
 
     let _heir = workers.start(&broker.url()).await;
-    eventually("every job", async || distinct(workers.succeeded()).len() == 300).await;
+    eventually("every job", async || {
+        distinct(workers.succeeded()).len() == 300
+    })
+    .await;
     wait_until_settled(&app).await;
     assert_eq!(app.dead_letters().count().await.unwrap(), 0);
 }
@@ -78,7 +88,11 @@ async fn a_message_that_kills_its_process_takes_no_neighbour(broker: Broker) {
     for max_deliveries in [1, 2, 4] {
         let workers = Workers::new(
             WORKER,
-            Tuning { max_deliveries, lease_ms: 1000, ..Tuning::default() },
+            Tuning {
+                max_deliveries,
+                lease_ms: 1000,
+                ..Tuning::default()
+            },
             &["jobs/parallel"],
         );
         let mut worker = workers.start(&broker.url()).await;
@@ -132,7 +146,10 @@ async fn sigterm_finishes_what_runs_and_repeats_nothing(broker: Broker) {
     eventually("every job", async || workers.succeeded().len() >= 600).await;
     second.signal(Signal::INT);
     assert!(second.wait().await.success());
-    assert_eq!((sorted(workers.succeeded()), workers.events().count()), ((0..600).collect(), 1200));
+    assert_eq!(
+        (sorted(workers.succeeded()), workers.events().count()),
+        ((0..600).collect(), 1200)
+    );
 }
 
 /// A busy machine makes some shutdowns slow. One that waits out a read or a timeout is slow every time.
@@ -162,10 +179,18 @@ async fn a_broker_restart_loses_nothing(mut broker: Broker) {
     tokio::join!(broker.restart(), resume);
 
     eventually("a publish", async || {
-        app.ctx().bus.events.publish("work", &Job::new(50)).await.is_ok()
+        app.ctx()
+            .bus
+            .events
+            .publish("work", &Job::new(50))
+            .await
+            .is_ok()
     })
     .await;
-    eventually("every job", async || distinct(journal.succeeded()).len() == 51).await;
+    eventually("every job", async || {
+        distinct(journal.succeeded()).len() == 51
+    })
+    .await;
     wait_for_state(&app, State::Consuming).await;
     wait_until_settled(&app).await;
 }
@@ -181,7 +206,13 @@ async fn a_frozen_broker_shows_in_health_and_hangs_nothing(mut broker: Broker) {
     app.ctx().journal.wait_for_success(0).await;
 
     broker.process().freeze().await;
-    let error = app.ctx().bus.events.publish("work", &Job::new(1)).await.unwrap_err();
+    let error = app
+        .ctx()
+        .bus
+        .events
+        .publish("work", &Job::new(1))
+        .await
+        .unwrap_err();
     assert!(error.is_outcome_unknown(), "{error}");
     wait_for_state(&app, State::Reconnecting).await;
     other.shutdown().await;
@@ -190,7 +221,12 @@ async fn a_frozen_broker_shows_in_health_and_hangs_nothing(mut broker: Broker) {
     broker.process().thaw();
     wait_for_state(&app, State::Consuming).await;
     eventually("a publish", async || {
-        app.ctx().bus.events.publish("work", &Job::new(2)).await.is_ok()
+        app.ctx()
+            .bus
+            .events
+            .publish("work", &Job::new(2))
+            .await
+            .is_ok()
     })
     .await;
     app.ctx().journal.wait_for_success(2).await;
@@ -203,32 +239,59 @@ async fn survive(broker: Broker, fault: Link) {
         producer(connect(&broker).await, &["jobs/parallel"]).await,
     );
     let app = start(
-        Tuning::default().connect(&broker.url_via(proxy.port)).await.unwrap(),
+        Tuning::default()
+            .connect(&broker.url_via(proxy.port))
+            .await
+            .unwrap(),
         &["jobs/parallel"],
     )
     .await;
     let journal = &app.ctx().journal;
     journal.pause(true);
-    publish(&app, "work", [Job::new(0), Job::new(1).failing(1), Job::new(99).rejecting()]).await;
+    publish(
+        &app,
+        "work",
+        [
+            Job::new(0),
+            Job::new(1).failing(1),
+            Job::new(99).rejecting(),
+        ],
+    )
+    .await;
     journal.wait_for_runs(3).await;
 
     proxy.set(fault);
     journal.pause(false);
     publish(&outside, "work", (2..10).map(Job::new)).await;
     wait_for_state(&app, State::Reconnecting).await;
-    app.ctx().bus.events.publish("elsewhere", &0).await.unwrap_err();
+    app.ctx()
+        .bus
+        .events
+        .publish("elsewhere", &0)
+        .await
+        .unwrap_err();
     proxy.set(Link::Open);
 
     wait_for_state(&app, State::Consuming).await;
     eventually("a publish", async || {
-        app.ctx().bus.events.publish("work", &Job::new(10)).await.is_ok()
+        app.ctx()
+            .bus
+            .events
+            .publish("work", &Job::new(10))
+            .await
+            .is_ok()
     })
     .await;
-    eventually("every job", async || distinct(journal.succeeded()) == (0..=10).collect::<Vec<_>>())
-        .await;
+    eventually("every job", async || {
+        distinct(journal.succeeded()) == (0..=10).collect::<Vec<_>>()
+    })
+    .await;
     wait_until_settled(&outside).await;
     let dead = wait_for_dead(&outside, 1).await;
-    assert!(dead.iter().all(|letter| letter.reason == "unknown tenant"), "{dead:?}");
+    assert!(
+        dead.iter().all(|letter| letter.reason == "unknown tenant"),
+        "{dead:?}"
+    );
     eventually("a clean report", async || app.health()[0].detail.is_none()).await;
 }
 
@@ -256,24 +319,34 @@ async fn a_delayed_retry_outlives_its_process(broker: Broker) {
 }
 
 async fn retries_are_never_early_and_a_burst_drains(broker: Broker) {
-    let app =
-        start(Tuning::patient().connect(&broker.url()).await.unwrap(), &["jobs/delayed"]).await;
-    let ctx = app.ctx();
-    futures_util::future::try_join_all(
-        (0..500).map(|n| ctx.bus.events.publish("work", &Job::new(n).failing(1)).into_future()),
+    let app = start(
+        Tuning::patient().connect(&broker.url()).await.unwrap(),
+        &["jobs/delayed"],
     )
+    .await;
+    let ctx = app.ctx();
+    futures_util::future::try_join_all((0..500).map(|n| {
+        ctx.bus
+            .events
+            .publish("work", &Job::new(n).failing(1))
+            .into_future()
+    }))
     .await
     .unwrap();
     let mut runs = ctx.journal.wait_for_runs(1000).await;
     runs.sort_by_key(|run| (run.n, run.at));
     assert!(
-        runs.chunks(2).all(|pair| pair[0].n == pair[1].n && pair[1].at - pair[0].at >= ms(250))
+        runs.chunks(2)
+            .all(|pair| pair[0].n == pair[1].n && pair[1].at - pair[0].at >= ms(250))
     );
 }
 
 async fn steady_failures_hold_no_retry_back(broker: Broker) {
-    let app =
-        start(Tuning::patient().connect(&broker.url()).await.unwrap(), &["jobs/delayed"]).await;
+    let app = start(
+        Tuning::patient().connect(&broker.url()).await.unwrap(),
+        &["jobs/delayed"],
+    )
+    .await;
     for n in 0..10_000 {
         publish(&app, "work", [Job::new(n).failing(1)]).await;
         if !app.ctx().journal.succeeded().is_empty() {
@@ -288,12 +361,22 @@ async fn one_ceiling_covers_new_and_retried_messages(broker: Broker) {
     let app = start(connect(&broker).await, &["jobs/parallel"]).await;
     let journal = &app.ctx().journal;
     journal.pause(true);
-    publish(&app, "work", (0..300).map(|n| Job::new(n).sleeping(20).failing(u32::from(n < 20))))
-        .await;
+    publish(
+        &app,
+        "work",
+        (0..300).map(|n| Job::new(n).sleeping(20).failing(u32::from(n < 20))),
+    )
+    .await;
     journal.pause(false);
-    eventually("every job", async || distinct(journal.succeeded()).len() == 300).await;
+    eventually("every job", async || {
+        distinct(journal.succeeded()).len() == 300
+    })
+    .await;
     assert_eq!(journal.most_running(), 4);
-    assert!(journal.succeeded().last() >= Some(&20), "the retries waited for the backlog");
+    assert!(
+        journal.succeeded().last() >= Some(&20),
+        "the retries waited for the backlog"
+    );
 }
 
 /// Quick jobs teach the consumer to read ahead. Then one takes seconds, and what waits behind it
@@ -303,7 +386,11 @@ async fn stall_with_messages_read_ahead(
     stall_ms: u64,
 ) -> clove_runtime::App<clove_tests::Ctx> {
     let tuning = Tuning::patient();
-    let app = start(tuning.connect(&broker.url()).await.unwrap(), &["jobs/email"]).await;
+    let app = start(
+        tuning.connect(&broker.url()).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     app.ctx().journal.pause(true);
     publish(
         &app,
@@ -323,7 +410,11 @@ async fn stall_with_messages_read_ahead(
 async fn a_stuck_replica_releases_what_it_has_not_started(broker: Broker) {
     let stuck = stall_with_messages_read_ahead(&broker, 600_000).await;
     let tuning = Tuning::patient();
-    let idle = start(tuning.connect(&broker.url()).await.unwrap(), &["jobs/email"]).await;
+    let idle = start(
+        tuning.connect(&broker.url()).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     let count = async || {
         stuck.ctx().journal.succeeded().len() + idle.ctx().journal.succeeded().len() == 399
     };
@@ -352,7 +443,12 @@ async fn an_abandoned_delivery_comes_back_with_no_attempt_spent(broker: Broker) 
     assert_contains!(logs.text(), "abandoned a delivery");
 
     let second = start(connect(&broker).await, &["jobs/email"]).await;
-    assert_eq!(second.ctx().journal.wait_for_runs(1).await[0].message.attempt(), 1);
+    assert_eq!(
+        second.ctx().journal.wait_for_runs(1).await[0]
+            .message
+            .attempt(),
+        1
+    );
 }
 
 async fn an_unreachable_broker_fails_the_boot_and_names_the_file(broker: Broker) {
@@ -360,7 +456,9 @@ async fn an_unreachable_broker_fails_the_boot_and_names_the_file(broker: Broker)
     for fault in [Link::Cut, Link::BlackHole] {
         proxy.set(fault);
         let workers = Workers::new(WORKER, Tuning::default(), &["jobs/email"]);
-        let url = broker.url_via(proxy.port).replace("://", "://user:hunter2@");
+        let url = broker
+            .url_via(proxy.port)
+            .replace("://", "://user:hunter2@");
         assert!(!workers.spawn(&url).wait().await.success());
         assert_contains!(
             workers.log(),
@@ -412,11 +510,23 @@ async fn soak(broker: Broker, options: &[&str]) {
     drop(broker);
     let mut soak = tokio::process::Command::new(env!("CARGO_BIN_EXE_soak"));
     let output = soak
-        .args(["--broker", kind, "--messages", "6000", "--faults", "6", "--spacing", "2"])
+        .args([
+            "--broker",
+            kind,
+            "--messages",
+            "6000",
+            "--faults",
+            "6",
+            "--spacing",
+            "2",
+        ])
         .args(options)
         .output()
         .await
         .unwrap();
     let report = String::from_utf8_lossy(&output.stdout) + String::from_utf8_lossy(&output.stderr);
-    assert!(output.status.success() && report.contains("6000 confirmed"), "{report}");
+    assert!(
+        output.status.success() && report.contains("6000 confirmed"),
+        "{report}"
+    );
 }

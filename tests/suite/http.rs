@@ -15,19 +15,32 @@ fn routes(_: &App<Ctx>) -> Router {
         tokio::time::sleep(ms(300)).await;
         ctx.bus.events.publish("orders.paid", "ok").await.unwrap();
     };
-    Router::new().route("/trigger", get(trigger)).route("/slow", get(slow))
+    Router::new()
+        .route("/trigger", get(trigger))
+        .route("/slow", get(slow))
 }
 
 #[tokio::test]
 async fn each_request_is_a_scope() {
     let port = free_port();
-    let app = layout::app().serve(format!("127.0.0.1:{port}"), routes).start().await.unwrap();
+    let app = layout::app()
+        .serve(format!("127.0.0.1:{port}"), routes)
+        .start()
+        .await
+        .unwrap();
     app.ctx().log.take();
     let (status, body) = http(port, "GET /trigger?secret=1", "").await.unwrap();
-    assert_eq!((status, body.as_str()), (200, r#"Http { method: "GET", path: "/trigger" }"#));
+    assert_eq!(
+        (status, body.as_str()),
+        (200, r#"Http { method: "GET", path: "/trigger" }"#)
+    );
     assert_eq!(app.ctx().log.take(), "+tracer +work -work -tracer");
 
-    let error = layout::app().serve(format!("127.0.0.1:{port}"), routes).start().await.unwrap_err();
+    let error = layout::app()
+        .serve(format!("127.0.0.1:{port}"), routes)
+        .start()
+        .await
+        .unwrap_err();
     assert_contains!(error, "cannot listen on", &port.to_string());
 }
 
@@ -40,12 +53,18 @@ async fn a_failed_eager_value_or_a_missing_layer_is_a_500() {
         .start()
         .await
         .unwrap();
-    assert_eq!(http(port, "GET /trigger", "").await.unwrap(), (500, String::new()));
+    assert_eq!(
+        http(port, "GET /trigger", "").await.unwrap(),
+        (500, String::new())
+    );
 
     let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
     let port = listener.local_addr().unwrap().port();
     tokio::spawn(axum::serve(listener, routes(&app)).into_future());
-    assert_contains!(http(port, "GET /trigger", "").await.unwrap().1, "ScopeLayer");
+    assert_contains!(
+        http(port, "GET /trigger", "").await.unwrap().1,
+        "ScopeLayer"
+    );
 }
 
 #[tokio::test]
@@ -59,7 +78,10 @@ async fn a_shutdown_fails_readiness_finishes_requests_drains_and_then_tears_down
     assert!(status == 200 && body.contains(r#""state":"consuming""#));
 
     let request = tokio::spawn(http(port, "GET /slow", ""));
-    eventually("the request", async || app.ctx().log.take().contains("began")).await;
+    eventually("the request", async || {
+        app.ctx().log.take().contains("began")
+    })
+    .await;
     let probing = async {
         [
             http(probes, "GET /readyz", "").await.unwrap().0,
@@ -69,7 +91,10 @@ async fn a_shutdown_fails_readiness_finishes_requests_drains_and_then_tears_down
     assert_eq!(tokio::join!(app.shutdown(), probing).1, [503, 200]);
     log += &app.ctx().log.take();
     assert_eq!(request.await.unwrap().unwrap().0, 200);
-    assert!(log.ends_with("-notifier -invoices -events") && log.contains("+work -work"), "{log}");
+    assert!(
+        log.ends_with("-notifier -invoices -events") && log.contains("+work -work"),
+        "{log}"
+    );
     http(port, "GET /trigger", "").await.unwrap_err();
 }
 
@@ -79,11 +104,21 @@ async fn a_failed_task_ends_the_run_and_is_reported() {
     let app = layout::app()
         .overrides(|with| with.log.set(log.clone()))
         .task("relay", async |_| Err("no database".into()));
-    assert_contains!(app.run().await.unwrap_err(), "The task `relay` failed: no database");
+    assert_contains!(
+        app.run().await.unwrap_err(),
+        "The task `relay` failed: no database"
+    );
     assert!(log.take().ends_with("-events"));
 
-    let app = layout::app().task("relay", async |_| panic!("boom")).start().await.unwrap();
-    eventually("liveness to fail", async || !app.is_live() && !app.is_ready()).await;
+    let app = layout::app()
+        .task("relay", async |_| panic!("boom"))
+        .start()
+        .await
+        .unwrap();
+    eventually("liveness to fail", async || {
+        !app.is_live() && !app.is_ready()
+    })
+    .await;
 }
 
 #[tokio::test]
@@ -93,6 +128,11 @@ async fn a_task_can_end_the_run() {
         app.stop();
         Ok(())
     };
-    layout::app().overrides(|with| with.log.set(log.clone())).task("job", job).run().await.unwrap();
+    layout::app()
+        .overrides(|with| with.log.set(log.clone()))
+        .task("job", job)
+        .run()
+        .await
+        .unwrap();
     assert!(log.take().ends_with("-events"));
 }

@@ -12,8 +12,11 @@ const SCRATCH: &str = env!("CARGO_TARGET_TMPDIR");
 const CRATES: [&str; 3] = ["clove-build", "clove-macros", "clove-runtime"];
 
 fn run(program: &str, arguments: &str, directory: &Path) -> String {
-    let output =
-        Command::new(program).args(arguments.split(' ')).current_dir(directory).output().unwrap();
+    let output = Command::new(program)
+        .args(arguments.split(' '))
+        .current_dir(directory)
+        .output()
+        .unwrap();
     assert!(
         output.status.success(),
         "{program} {arguments}: {}",
@@ -27,11 +30,14 @@ fn getting_started_works(name: &str, edit: impl FnOnce(String) -> String) {
     let app = Fixture::new(
         SCRATCH,
         name,
-        &edit(bundle(&files(include_str!("../../docs/getting-started.md")))),
+        &edit(bundle(&files(include_str!(
+            "../../docs/getting-started.md"
+        )))),
     );
-    for (command, expected) in
-        [("test --quiet", "1 passed"), ("run --quiet -- check", "1 consumer(s)")]
-    {
+    for (command, expected) in [
+        ("test --quiet", "1 passed"),
+        ("run --quiet -- check", "1 consumer(s)"),
+    ] {
         let output = app.cargo(command);
         assert_contains!(
             String::from_utf8_lossy(&[output.stdout, output.stderr].concat()),
@@ -45,7 +51,13 @@ fn getting_started_works(name: &str, edit: impl FnOnce(String) -> String) {
 fn from_a_git_url_and_from_packages_under_another_name() {
     // A repository of the working tree, so that changes count before they are committed.
     let copy = tempfile::tempdir().unwrap();
-    for file in run("git", "ls-files --cached --others --exclude-standard", repository()).lines() {
+    for file in run(
+        "git",
+        "ls-files --cached --others --exclude-standard",
+        repository(),
+    )
+    .lines()
+    {
         std::fs::create_dir_all(copy.path().join(file).parent().unwrap()).unwrap();
         let _ = std::fs::copy(repository().join(file), copy.path().join(file));
     }
@@ -58,14 +70,17 @@ fn from_a_git_url_and_from_packages_under_another_name() {
     }
     let url = format!("git = \"file://{}\"", copy.path().display());
     getting_started_works("from-git", |text| {
-        CRATES
-            .iter()
-            .fold(text, |text, name| text.replace(&format!("path = \"$CLOVE/{name}\""), &url))
+        CRATES.iter().fold(text, |text, name| {
+            text.replace(&format!("path = \"$CLOVE/{name}\""), &url)
+        })
     });
 
     run(
         env!("CARGO"),
-        &format!("package --no-verify --target-dir target -p {}", CRATES.join(" -p ")),
+        &format!(
+            "package --no-verify --target-dir target -p {}",
+            CRATES.join(" -p ")
+        ),
         copy.path(),
     );
     let (packages, version) = (copy.path().join("target/package"), "0.1.0");
@@ -78,7 +93,12 @@ fn from_a_git_url_and_from_packages_under_another_name() {
         );
     }
     let patches = CRATES
-        .map(|name| format!("{name} = {{ path = \"{}/{name}-{version}\" }}\n", packages.display()))
+        .map(|name| {
+            format!(
+                "{name} = {{ path = \"{}/{name}-{version}\" }}\n",
+                packages.display()
+            )
+        })
         .concat();
     getting_started_works("from-packages", |text| {
         text.replace(
@@ -86,7 +106,10 @@ fn from_a_git_url_and_from_packages_under_another_name() {
             "bus_kit = { package = \"clove-runtime\", version = \"0.1\"",
         )
         .replace("path = \"$CLOVE/clove-build\"", "version = \"0.1\"")
-        .replace("[workspace]", &format!("[workspace]\n[patch.crates-io]\n{patches}"))
+        .replace(
+            "[workspace]",
+            &format!("[workspace]\n[patch.crates-io]\n{patches}"),
+        )
         .replace("clove_runtime", "bus_kit")
     });
 }

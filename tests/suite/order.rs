@@ -16,11 +16,17 @@ const WORKER: &str = env!("CARGO_BIN_EXE_worker");
 const KEYS: u32 = 20;
 
 fn job(n: u32) -> Job {
-    Job::new(n).sleeping(u64::from(n % 7) * 3).failing(u32::from(n.is_multiple_of(11)))
+    Job::new(n)
+        .sleeping(u64::from(n % 7) * 3)
+        .failing(u32::from(n.is_multiple_of(11)))
 }
 
 fn starts(workers: &Workers) -> Vec<u32> {
-    workers.events().filter(|event| !event.succeeded).map(|event| event.n).collect()
+    workers
+        .events()
+        .filter(|event| !event.succeeded)
+        .map(|event| event.n)
+        .collect()
 }
 
 async fn order_holds_through_retries_deploys_and_crashes(broker: Broker) {
@@ -31,7 +37,13 @@ async fn order_holds_through_retries_deploys_and_crashes(broker: Broker) {
         publish_keyed(&app, "accounts", KEYS, [job(round * 300)]).await;
         eventually("its turn", async || workers.starts_of(round * 300) > 0).await;
         let standby = workers.start(&broker.url()).await;
-        publish_keyed(&app, "accounts", KEYS, (round * 300 + 1..(round + 1) * 300).map(job)).await;
+        publish_keyed(
+            &app,
+            "accounts",
+            KEYS,
+            (round * 300 + 1..(round + 1) * 300).map(job),
+        )
+        .await;
         if round % 2 == 0 {
             active.terminate();
             assert!(active.wait().await.success());
@@ -39,7 +51,10 @@ async fn order_holds_through_retries_deploys_and_crashes(broker: Broker) {
         // Dropping it kills it.
         active = standby;
     }
-    eventually("every job", async || distinct(workers.succeeded()).len() == 1200).await;
+    eventually("every job", async || {
+        distinct(workers.succeeded()).len() == 1200
+    })
+    .await;
     assert_in_order(KEYS, starts(&workers));
     assert_eq!(app.dead_letters().count().await.unwrap(), 0);
 }
@@ -53,21 +68,39 @@ async fn a_replica_that_is_cut_off_loses_its_turn(broker: Broker) {
     eventually("its turn", async || workers.starts_of(0) > 0).await;
     let _second = workers.start(&broker.url()).await;
 
-    publish_keyed(&app, "accounts", KEYS, (1..400).map(|n| job(n).sleeping(100))).await;
+    publish_keyed(
+        &app,
+        "accounts",
+        KEYS,
+        (1..400).map(|n| job(n).sleeping(100)),
+    )
+    .await;
     proxy.set(Link::BlackHole);
-    eventually("every job", async || distinct(workers.succeeded()).len() == 400).await;
+    eventually("every job", async || {
+        distinct(workers.succeeded()).len() == 400
+    })
+    .await;
     proxy.set(Link::Open);
     publish_keyed(&app, "accounts", KEYS, (400..600).map(job)).await;
-    eventually("the later jobs", async || distinct(workers.succeeded()).len() == 600).await;
+    eventually("the later jobs", async || {
+        distinct(workers.succeeded()).len() == 600
+    })
+    .await;
     assert_in_order(KEYS, starts(&workers));
 }
 
 async fn a_poison_message_keeps_its_place_and_then_its_key_goes_on(broker: Broker) {
-    let tuning = Tuning { max_deliveries: 5, ..Tuning::default() };
+    let tuning = Tuning {
+        max_deliveries: 5,
+        ..Tuning::default()
+    };
     let workers = Workers::new(WORKER, tuning, &["jobs/ordered"]);
     let app = producer(connect(&broker).await, &["jobs/ordered"]).await;
     let mut worker = workers.start(&broker.url()).await;
-    let jobs = (0..100).map(|n| Job { kills_process: n == 30, ..Job::new(n).sleeping(5) });
+    let jobs = (0..100).map(|n| Job {
+        kills_process: n == 30,
+        ..Job::new(n).sleeping(5)
+    });
     publish_keyed(&app, "accounts", KEYS, jobs).await;
     eventually("the others", async || {
         if worker.exited().is_some() {
@@ -84,10 +117,16 @@ async fn a_poison_message_keeps_its_place_and_then_its_key_goes_on(broker: Broke
 }
 
 async fn a_long_retry_holds_only_its_key_through_many_deploys(broker: Broker) {
-    let tuning = Tuning { max_deliveries: 3, ..Tuning::patient() };
+    let tuning = Tuning {
+        max_deliveries: 3,
+        ..Tuning::patient()
+    };
     let connect = async || tuning.connect(&broker.url()).await.unwrap();
     let mut app = start(connect().await, &["jobs/ordered"]).await;
-    let stuck = Job { defer_ms: Some(3_600_000), ..Job::new(0) };
+    let stuck = Job {
+        defer_ms: Some(3_600_000),
+        ..Job::new(0)
+    };
     publish_keyed(&app, "accounts", 2, [stuck]).await;
     publish_keyed(&app, "accounts", 2, (1..200).map(|n| Job::new(2 * n))).await;
     for deploy in 0..6 {
@@ -97,7 +136,11 @@ async fn a_long_retry_holds_only_its_key_through_many_deploys(broker: Broker) {
         let next = start(connect().await, &["jobs/ordered"]).await;
         app.shutdown().await;
         assert_eq!(journal.succeeded(), [2 * deploy + 1]);
-        assert_eq!(journal.started().contains(&0), deploy == 0, "its wait goes on");
+        assert_eq!(
+            journal.started().contains(&0),
+            deploy == 0,
+            "its wait goes on"
+        );
         app = next;
     }
     assert_eq!(app.dead_letters().count().await.unwrap(), 0);
@@ -106,11 +149,20 @@ async fn a_long_retry_holds_only_its_key_through_many_deploys(broker: Broker) {
 #[tokio::test(start_paused = true)]
 async fn keys_run_side_by_side_and_each_in_order() {
     let app = start(MemoryBus::new(), &["jobs/ordered"]).await;
-    publish_keyed(&app, "accounts", KEYS, (0..2000).map(|n| job(n).sleeping(10))).await;
+    publish_keyed(
+        &app,
+        "accounts",
+        KEYS,
+        (0..2000).map(|n| job(n).sleeping(10)),
+    )
+    .await;
     app.drain().await;
     let journal = &app.ctx().journal;
     assert_in_order(KEYS, journal.started());
-    assert_eq!((journal.succeeded().len(), journal.most_running()), (2000, KEYS as usize));
+    assert_eq!(
+        (journal.succeeded().len(), journal.most_running()),
+        (2000, KEYS as usize)
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -125,10 +177,22 @@ async fn messages_with_no_key_share_one() {
 async fn a_wait_holds_back_only_its_key_and_a_dead_letter_frees_it() {
     let app = start(MemoryBus::new(), &["jobs/ordered"]).await;
     let began = Instant::now();
-    let first = Job { defer_ms: Some(60_000), ..Job::new(0).failing(u32::MAX) };
-    publish_keyed(&app, "accounts", 2, [first].into_iter().chain((1..5000).map(Job::new))).await;
+    let first = Job {
+        defer_ms: Some(60_000),
+        ..Job::new(0).failing(u32::MAX)
+    };
+    publish_keyed(
+        &app,
+        "accounts",
+        2,
+        [first].into_iter().chain((1..5000).map(Job::new)),
+    )
+    .await;
     sleep(ms(1000)).await;
-    assert_eq!(app.ctx().journal.succeeded(), Vec::from_iter((1..5000).step_by(2)));
+    assert_eq!(
+        app.ctx().journal.succeeded(),
+        Vec::from_iter((1..5000).step_by(2))
+    );
 
     app.drain().await;
     assert!(began.elapsed() >= ms(60_000) && app.ctx().journal.succeeded().len() == 4999);
@@ -139,26 +203,52 @@ async fn a_wait_holds_back_only_its_key_and_a_dead_letter_frees_it() {
 #[tokio::test(start_paused = true)]
 async fn what_is_held_back_is_bounded() {
     let app = start(MemoryBus::new(), &["jobs/ordered"]).await;
-    let first = Job { defer_ms: Some(60_000), ..Job::new(0) };
-    publish(&app, "accounts", [first].into_iter().chain((1..12_000).map(Job::new))).await;
+    let first = Job {
+        defer_ms: Some(60_000),
+        ..Job::new(0)
+    };
+    publish(
+        &app,
+        "accounts",
+        [first].into_iter().chain((1..12_000).map(Job::new)),
+    )
+    .await;
     sleep(ms(1000)).await;
     let backlog = app.status().await.unwrap()[0].counts.backlog.unwrap();
     assert!((1900..=2000).contains(&backlog), "{backlog}");
-    assert_contains!(app.health()[0].detail.clone().unwrap(), "held back behind their keys");
+    assert_contains!(
+        app.health()[0].detail.clone().unwrap(),
+        "held back behind their keys"
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_standby_replica_takes_over_at_a_clean_stop() {
     let bus = MemoryBus::new();
-    let first = build(bus.clone(), &["jobs/ordered"]).drain_timeout(ms(500)).start().await.unwrap();
+    let first = build(bus.clone(), &["jobs/ordered"])
+        .drain_timeout(ms(500))
+        .start()
+        .await
+        .unwrap();
     wait_for_state(&first, State::Consuming).await;
     let second = start(bus, &["jobs/ordered"]).await;
-    let waiting = Job { retry_after: Some(60), ..Job::new(0).failing(1) };
-    publish_keyed(&first, "accounts", 2, [waiting].into_iter().chain((1..10).map(Job::new))).await;
+    let waiting = Job {
+        retry_after: Some(60),
+        ..Job::new(0).failing(1)
+    };
+    publish_keyed(
+        &first,
+        "accounts",
+        2,
+        [waiting].into_iter().chain((1..10).map(Job::new)),
+    )
+    .await;
     sleep(ms(100)).await;
     assert!(second.health()[0].state == State::Standby && second.is_ready());
 
-    tokio::time::timeout(ms(200), first.shutdown()).await.unwrap();
+    tokio::time::timeout(ms(200), first.shutdown())
+        .await
+        .unwrap();
     publish_keyed(&second, "accounts", 2, [Job::new(11)]).await;
     sleep(ms(1000)).await;
     assert_eq!(second.ctx().journal.succeeded(), [11]);
@@ -169,8 +259,15 @@ async fn a_standby_replica_takes_over_at_a_clean_stop() {
 
 #[tokio::test]
 async fn a_bus_that_cannot_keep_order_fails_the_boot() {
-    let error = build(MemoryBus::new().without_ordering(), &["jobs/ordered"]).start().await;
-    assert_contains!(error.unwrap_err(), "`ordered`", "src/consumers/jobs.rs", "src/bus/events.rs");
+    let error = build(MemoryBus::new().without_ordering(), &["jobs/ordered"])
+        .start()
+        .await;
+    assert_contains!(
+        error.unwrap_err(),
+        "`ordered`",
+        "src/consumers/jobs.rs",
+        "src/bus/events.rs"
+    );
 }
 
 #[tokio::test(start_paused = true)]
@@ -178,7 +275,13 @@ async fn a_head_that_always_fails_ends_at_its_deadline_under_an_open_breaker() {
     let app = start(MemoryBus::new(), &["jobs/ledger"]).await;
     publish(&app, "ledger", [Job::new(0).failing(u32::MAX), Job::new(1)]).await;
     app.drain().await;
-    assert_eq!((app.dead("events").unwrap().len(), app.ctx().journal.succeeded()), (1, vec![1]));
+    assert_eq!(
+        (
+            app.dead("events").unwrap().len(),
+            app.ctx().journal.succeeded()
+        ),
+        (1, vec![1])
+    );
 }
 
 #[tokio::test(start_paused = true)]

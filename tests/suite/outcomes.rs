@@ -5,7 +5,11 @@ use clove_tests::support::{Logs, build, ms, publish, start};
 use clove_tests::{Ctx, Job, assert_contains};
 
 async fn idle() -> App<Ctx> {
-    clove_tests::app().start_consumers(false).start().await.unwrap()
+    clove_tests::app()
+        .start_consumers(false)
+        .start()
+        .await
+        .unwrap()
 }
 
 async fn verdict(channel: &str, subscription: &str, job: Job, failures: u32) -> Outcome {
@@ -19,12 +23,18 @@ async fn verdict(channel: &str, subscription: &str, job: Job, failures: u32) -> 
 }
 
 fn rejected(reason: &str, failures: u32) -> Outcome {
-    Outcome::Reject { reason: reason.to_owned(), failures }
+    Outcome::Reject {
+        reason: reason.to_owned(),
+        failures,
+    }
 }
 
 #[tokio::test]
 async fn returning_acks() {
-    assert_eq!(verdict("orders.created", "billing", Job::new(1), 0).await, Outcome::Ack);
+    assert_eq!(
+        verdict("orders.created", "billing", Job::new(1), 0).await,
+        Outcome::Ack
+    );
 }
 
 #[tokio::test]
@@ -36,7 +46,14 @@ async fn failing_asks_for_a_retry_to_this_subscription_with_the_counter_stamped(
         .header("trace", "abc")
         .await
         .unwrap();
-    let Outcome::Retry { subscription, delay, headers, failures, .. } = outcome else {
+    let Outcome::Retry {
+        subscription,
+        delay,
+        headers,
+        failures,
+        ..
+    } = outcome
+    else {
         panic!("{outcome:?}")
     };
     assert_eq!((subscription, delay, failures), ("billing", ms(0), 1));
@@ -49,7 +66,10 @@ async fn failing_asks_for_a_retry_to_this_subscription_with_the_counter_stamped(
 #[tokio::test]
 async fn the_last_attempt_rejects() {
     let outcome = verdict("orders.created", "billing", Job::new(1).failing(9), 2).await;
-    assert_eq!(outcome, rejected("Retries exhausted after 3 attempt(s): boom", 3));
+    assert_eq!(
+        outcome,
+        rejected("Retries exhausted after 3 attempt(s): boom", 3)
+    );
 }
 
 #[tokio::test]
@@ -70,7 +90,10 @@ async fn reject_skips_the_remaining_attempts() {
 
 #[tokio::test]
 async fn a_panic_is_a_failure_like_any_other() {
-    let job = Job { panics: true, ..Job::new(7) };
+    let job = Job {
+        panics: true,
+        ..Job::new(7)
+    };
     assert!(matches!(
         verdict("orders.created", "billing", job.clone(), 0).await,
         Outcome::Retry { .. }
@@ -83,11 +106,17 @@ async fn a_panic_is_a_failure_like_any_other() {
 
 #[tokio::test(start_paused = true)]
 async fn a_timeout_is_a_failure() {
-    assert_eq!(verdict("work", "limited", Job::new(1).sleeping(4999), 0).await, Outcome::Ack);
+    assert_eq!(
+        verdict("work", "limited", Job::new(1).sleeping(4999), 0).await,
+        Outcome::Ack
+    );
     let outcome = verdict("work", "limited", Job::new(1).sleeping(5001), 1).await;
     assert_eq!(
         outcome,
-        rejected("Retries exhausted after 2 attempt(s): the handler timed out after 5s", 2)
+        rejected(
+            "Retries exhausted after 2 attempt(s): the handler timed out after 5s",
+            2
+        )
     );
 }
 
@@ -105,13 +134,19 @@ async fn the_backoff_grows_to_its_cap_and_jitters_by_default() {
         other => panic!("{other:?}"),
     };
     assert_eq!(
-        [delay("delayed", 0).await, delay("delayed", 1).await, delay("delayed", 2).await],
+        [
+            delay("delayed", 0).await,
+            delay("delayed", 1).await,
+            delay("delayed", 2).await
+        ],
         [250, 500, 600].map(ms)
     );
     let jittered = [delay("patient", 0).await, delay("patient", 0).await];
     assert!(
         jittered[0] != jittered[1]
-            && jittered.iter().all(|it| (1800..=3600).contains(&it.as_secs()))
+            && jittered
+                .iter()
+                .all(|it| (1800..=3600).contains(&it.as_secs()))
     );
 }
 
@@ -120,17 +155,28 @@ async fn the_counter_arrives_in_a_header_that_the_handler_does_not_see() {
     let (app, job) = (idle().await, Job::new(1));
     for counter in ["3", "-1", "soon", "99999999999"] {
         let dispatch = app.dispatch("orders.created", &job).subscription("billing");
-        dispatch.header("x-clove-attempt", counter).header("X-Clove-Other", "x").await.unwrap();
+        dispatch
+            .header("x-clove-attempt", counter)
+            .header("X-Clove-Other", "x")
+            .await
+            .unwrap();
     }
     let runs = app.ctx().journal.runs();
-    assert_eq!(runs.iter().map(|run| run.message.attempt()).collect::<Vec<_>>(), [3, 1, 1, 1]);
+    assert_eq!(
+        runs.iter()
+            .map(|run| run.message.attempt())
+            .collect::<Vec<_>>(),
+        [3, 1, 1, 1]
+    );
     assert!(runs.iter().all(|run| run.message.headers().is_empty()));
 }
 
 #[tokio::test]
 async fn a_bus_that_never_retries_allows_only_one_attempt() {
-    let bus = MemoryBus::new()
-        .with_capabilities(Capabilities { retries: Retries::None, patterns: false });
+    let bus = MemoryBus::new().with_capabilities(Capabilities {
+        retries: Retries::None,
+        patterns: false,
+    });
     let Err(refusal) = build(bus.clone(), &["jobs/billing"]).start().await else {
         panic!("a consumer with three attempts started")
     };
@@ -146,7 +192,11 @@ async fn a_bus_that_never_retries_allows_only_one_attempt() {
 #[tokio::test]
 async fn a_reject_survives_other_error_libraries() {
     assert_eq!(
-        idle().await.dispatch("wrapped", "no such tenant").await.unwrap(),
+        idle()
+            .await
+            .dispatch("wrapped", "no such tenant")
+            .await
+            .unwrap(),
         rejected("no such tenant", 0)
     );
 }
@@ -154,18 +204,27 @@ async fn a_reject_survives_other_error_libraries() {
 #[tokio::test]
 async fn a_reason_is_cut_hides_passwords_and_cannot_forge_a_log_line() {
     let (logs, app) = (Logs::capture(), idle().await);
-    let text = format!("redis://u:hunter2@host\nERROR forged\x1b[2J{}", "é".repeat(100_000));
+    let text = format!(
+        "redis://u:hunter2@host\nERROR forged\x1b[2J{}",
+        "é".repeat(100_000)
+    );
     let Outcome::Reject { reason, .. } = app.dispatch("wrapped", &text).await.unwrap() else {
         panic!()
     };
     assert!(reason.starts_with("redis://***@host\n") && reason.len() < 4096);
-    assert_contains!(logs.lines_with("rejected")[0], "host\\nERROR forged\\u{1b}[2J");
+    assert_contains!(
+        logs.lines_with("rejected")[0],
+        "host\\nERROR forged\\u{1b}[2J"
+    );
 }
 
 #[tokio::test]
 async fn failures_are_logged_in_a_span_at_a_bounded_rate() {
     let logs = Logs::capture();
-    let app = build(MemoryBus::new(), &["jobs/email"]).start().await.unwrap();
+    let app = build(MemoryBus::new(), &["jobs/email"])
+        .start()
+        .await
+        .unwrap();
     app.ctx()
         .bus
         .events
@@ -173,7 +232,12 @@ async fn failures_are_logged_in_a_span_at_a_bounded_rate() {
         .id("m-1")
         .await
         .unwrap();
-    publish(&app, "orders.created", (0..1000).map(|n| Job::new(n).failing(1))).await;
+    publish(
+        &app,
+        "orders.created",
+        (0..1000).map(|n| Job::new(n).failing(1)),
+    )
+    .await;
     app.drain().await;
 
     assert_contains!(
@@ -185,12 +249,19 @@ async fn failures_are_logged_in_a_span_at_a_bounded_rate() {
         "attempt=1"
     );
     let failures = logs.lines_with("rejected: boom");
-    assert!(failures[0].contains("ERROR") && failures.len() < 100, "{} lines", failures.len());
+    assert!(
+        failures[0].contains("ERROR") && failures.len() < 100,
+        "{} lines",
+        failures.len()
+    );
 }
 
 #[tokio::test]
 async fn retry_after_replaces_the_backoff_and_spends_an_attempt() {
-    let asking = |seconds| Job { retry_after: Some(seconds), ..Job::new(1).failing(9) };
+    let asking = |seconds| Job {
+        retry_after: Some(seconds),
+        ..Job::new(1).failing(9)
+    };
     let outcome = verdict("work", "delayed", asking(90), 0).await;
     assert!(
         matches!(outcome, Outcome::Retry { delay, failures: 1, .. } if delay == ms(90_000)),
@@ -201,7 +272,10 @@ async fn retry_after_replaces_the_backoff_and_spends_an_attempt() {
         rejected("Retries exhausted after 4 attempt(s): slow down", 4)
     );
     assert_contains!(
-        format!("{:?}", verdict("work", "delayed", asking(u64::MAX), 0).await),
+        format!(
+            "{:?}",
+            verdict("work", "delayed", asking(u64::MAX), 0).await
+        ),
         "Reject",
         "30 days"
     );
@@ -211,12 +285,22 @@ async fn retry_after_replaces_the_backoff_and_spends_an_attempt() {
 async fn retry_after_is_kept_even_by_a_bus_that_cannot_delay() {
     for retries in [Retries::Delayed, Retries::Immediate] {
         let app = start(
-            MemoryBus::new().with_capabilities(Capabilities { retries, patterns: false }),
+            MemoryBus::new().with_capabilities(Capabilities {
+                retries,
+                patterns: false,
+            }),
             &["jobs/billing"],
         )
         .await;
-        publish(&app, "orders.created", [Job { retry_after: Some(7), ..Job::new(1).failing(1) }])
-            .await;
+        publish(
+            &app,
+            "orders.created",
+            [Job {
+                retry_after: Some(7),
+                ..Job::new(1).failing(1)
+            }],
+        )
+        .await;
         app.drain().await;
         let runs = app.ctx().journal.runs();
         assert_eq!(runs[1].at - runs[0].at, ms(7000));

@@ -12,8 +12,16 @@ async fn app() -> App<Ctx> {
 
 /// Bad payloads are rejected on their first delivery, though the consumers have retries.
 async fn reason(channel: &str, body: impl Into<Vec<u8>>) -> String {
-    match app().await.dispatch_raw(channel, body.into()).await.unwrap() {
-        Outcome::Reject { reason, failures: 0 } => reason,
+    match app()
+        .await
+        .dispatch_raw(channel, body.into())
+        .await
+        .unwrap()
+    {
+        Outcome::Reject {
+            reason,
+            failures: 0,
+        } => reason,
         other => panic!("{other:?}"),
     }
 }
@@ -37,7 +45,11 @@ async fn other_producers_json_gives_the_same_payload() {
     ];
     let app = app().await;
     for form in forms {
-        assert_eq!(app.dispatch_raw("typed", form).await.unwrap(), Outcome::Ack, "{form}");
+        assert_eq!(
+            app.dispatch_raw("typed", form).await.unwrap(),
+            Outcome::Ack,
+            "{form}"
+        );
     }
     assert_eq!(
         echoes(&app),
@@ -47,7 +59,10 @@ async fn other_producers_json_gives_the_same_payload() {
 
 #[tokio::test]
 async fn what_is_not_json_fails_to_decode() {
-    let utf16: Vec<u8> = "\u{feff}{}".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let utf16: Vec<u8> = "\u{feff}{}"
+        .encode_utf16()
+        .flat_map(u16::to_le_bytes)
+        .collect();
     let deep = format!(
         r#"{{"orderId":"o1","total":1,"x":{}{}}}"#,
         "[".repeat(100_000),
@@ -97,16 +112,26 @@ async fn a_schema_is_enforced_only_where_asked_for() {
         "lines[0].quantity: ",
         "minimum"
     );
-    assert!(!reason.contains("4111") && !reason.contains('§'), "{reason}");
+    assert!(
+        !reason.contains("4111") && !reason.contains('§'),
+        "{reason}"
+    );
 
     let app = app().await;
     assert_eq!(
-        app.dispatch_raw("schema", r#"{"orderId":"o1","total":0}"#).await.unwrap(),
+        app.dispatch_raw("schema", r#"{"orderId":"o1","total":0}"#)
+            .await
+            .unwrap(),
         Outcome::Ack
     );
-    assert_eq!(app.dispatch_raw("typed", broken).await.unwrap(), Outcome::Ack);
     assert_eq!(
-        app.dispatch_raw("typed", r#"{"id":"an alias","total":1}"#).await.unwrap(),
+        app.dispatch_raw("typed", broken).await.unwrap(),
+        Outcome::Ack
+    );
+    assert_eq!(
+        app.dispatch_raw("typed", r#"{"id":"an alias","total":1}"#)
+            .await
+            .unwrap(),
         Outcome::Ack
     );
 }
@@ -117,7 +142,9 @@ async fn a_check_written_by_hand_can_refuse_or_normalise() {
     assert_eq!(free, "Payload failed validation: total must not be zero");
     let app = app().await;
     assert_eq!(
-        app.dispatch("inspected", &json!({"orderId": "o1", "total": 1})).await.unwrap(),
+        app.dispatch("inspected", &json!({"orderId": "o1", "total": 1}))
+            .await
+            .unwrap(),
         Outcome::Ack
     );
     app.dispatch("normalised", &["A", "É"]).await.unwrap();
@@ -130,11 +157,21 @@ async fn the_message_after_a_bad_one_is_handled() {
     let events = &app.ctx().bus.events;
     events.publish_raw("typed", "{oops").await.unwrap();
     events
-        .publish(ORDER_PLACED, &Order { order_id: "o1".into(), total: 1.0, lines: vec![] })
+        .publish(
+            ORDER_PLACED,
+            &Order {
+                order_id: "o1".into(),
+                total: 1.0,
+                lines: vec![],
+            },
+        )
         .await
         .unwrap();
     app.drain().await;
-    assert_eq!((echoes(&app).len(), &app.dead("events").unwrap()[0].body[..]), (1, &b"{oops"[..]));
+    assert_eq!(
+        (echoes(&app).len(), &app.dead("events").unwrap()[0].body[..]),
+        (1, &b"{oops"[..])
+    );
 }
 
 #[tokio::test]
@@ -156,7 +193,10 @@ async fn a_bus_can_replace_json_both_ways() {
         (vec![json!(["ab"])], &br#"]"BA"["#[..])
     );
     let dead = app.dead("events").unwrap();
-    assert_contains!(dead[0].reason, "Payload failed validation: [0]: invalid type: integer");
+    assert_contains!(
+        dead[0].reason,
+        "Payload failed validation: [0]: invalid type: integer"
+    );
     assert_contains!(dead[1].reason, "Payload failed to decode: ");
 }
 
@@ -169,9 +209,18 @@ async fn publish_refuses_what_no_consumer_could_take() {
         (events.publish("a", &"x".repeat(999)).await, "1001 bytes"),
         (events.publish("a", &deep).await, "nested too deep"),
         (events.publish("", &1).await, "name is empty"),
-        (events.publish("a", &1).header("x-clove-attempt", "9").await, "reserved"),
-        (events.publish("a", &1).header("X-CLOVE-x", "9").await, "reserved"),
-        (events.publish("a", &1).key("k".repeat(70_000)).await, "over the limit of 32768"),
+        (
+            events.publish("a", &1).header("x-clove-attempt", "9").await,
+            "reserved",
+        ),
+        (
+            events.publish("a", &1).header("X-CLOVE-x", "9").await,
+            "reserved",
+        ),
+        (
+            events.publish("a", &1).key("k".repeat(70_000)).await,
+            "over the limit of 32768",
+        ),
     ];
     for (result, cause) in refusals {
         let error = result.unwrap_err();
@@ -186,14 +235,27 @@ async fn publish_refuses_what_no_consumer_could_take() {
 async fn a_whole_number_with_a_fraction_is_an_integer() {
     let app = app().await;
     let body = r#"[{"method":"Card","ids":[7.0, 1e3, 2.50E1, 9007199254740993.0],"note":"7.0"}]"#;
-    assert_eq!(app.dispatch_raw("payments", body).await.unwrap(), Outcome::Ack);
-    assert_eq!(echoes(&app), [json!([[7, 1000, 25, 9_007_199_254_740_993_u64]])]);
+    assert_eq!(
+        app.dispatch_raw("payments", body).await.unwrap(),
+        Outcome::Ack
+    );
+    assert_eq!(
+        echoes(&app),
+        [json!([[7, 1000, 25, 9_007_199_254_740_993_u64]])]
+    );
     let order = r#"{"orderId":"o1","total":1,"lines":[{"quantity":2.0}]}"#;
-    assert_eq!(app.dispatch_raw("schema", order).await.unwrap(), Outcome::Ack);
+    assert_eq!(
+        app.dispatch_raw("schema", order).await.unwrap(),
+        Outcome::Ack
+    );
 
     for inexact in ["7.5", "7.0000000000000000001", "1e-1"] {
         let body = format!(r#"{{"orderId":"o1","total":1,"lines":[{{"quantity":{inexact}}}]}}"#);
-        assert_contains!(reason("typed", body).await, "lines[0].quantity", "expected u32");
+        assert_contains!(
+            reason("typed", body).await,
+            "lines[0].quantity",
+            "expected u32"
+        );
     }
 }
 
@@ -203,7 +265,10 @@ async fn integers_over_64_bits_keep_every_digit() {
     let ids = [u128::MAX - 1, u128::MAX];
     assert_eq!(app.dispatch("ids", &ids).await.unwrap(), Outcome::Ack);
     assert_eq!(echoes(&app), [json!(ids.map(|id| id.to_string()))]);
-    assert_contains!(reason("ids", format!("[{0},{0}]", u128::MAX)).await, "unique");
+    assert_contains!(
+        reason("ids", format!("[{0},{0}]", u128::MAX)).await,
+        "unique"
+    );
 }
 
 #[tokio::test]
@@ -211,7 +276,10 @@ async fn an_unknown_variant_names_its_tag() {
     let outer = reason("payments", r#"[{"ids":[],"method":"Cheque"}]"#).await;
     assert_contains!(outer, "[0].method: unknown variant, expected `Card`");
     let inner = r#"[{"ids":[],"method":"Card","wallet":{"kind":"Watch"}}]"#;
-    assert_contains!(reason("payments", inner).await, "[0].wallet.kind: unknown variant");
+    assert_contains!(
+        reason("payments", inner).await,
+        "[0].wallet.kind: unknown variant"
+    );
 }
 
 #[tokio::test]
@@ -220,7 +288,10 @@ async fn messagepack_keeps_a_binary_field() {
     let body: &[u8] = b"\x81\xa5image\xc4\x02\xff\x00";
     assert_eq!(app.dispatch_raw("scans", body).await.unwrap(), Outcome::Ack);
     assert_eq!(app.published("events").unwrap()[0].body, body);
-    assert_contains!(reason("scans", b"\x81\xa5image\xc3").await, "MessagePack at image");
+    assert_contains!(
+        reason("scans", b"\x81\xa5image\xc3").await,
+        "MessagePack at image"
+    );
     let deep = [&b"\x81\xa1x"[..], &[0x91; 100_000]].concat();
     assert_contains!(reason("scans", deep).await, "depth limit");
 }

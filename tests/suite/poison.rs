@@ -14,7 +14,10 @@ const WORKER: &str = env!("CARGO_BIN_EXE_worker");
 
 /// With this limit, a single release that counted would make a message run alone.
 fn strict() -> Tuning {
-    Tuning { max_deliveries: 2, ..Tuning::patient() }
+    Tuning {
+        max_deliveries: 2,
+        ..Tuning::patient()
+    }
 }
 
 /// Quick jobs teach a replica to read far ahead, and then slow ones make it release what it has.
@@ -24,7 +27,11 @@ fn quick_then_slow(n: u32) -> Job {
 
 async fn releases_between_replicas_make_no_suspect(broker: Broker) {
     let workers = Workers::new(WORKER, strict(), &["jobs/wide"]);
-    let app = producer(strict().connect(&broker.url()).await.unwrap(), &["jobs/wide"]).await;
+    let app = producer(
+        strict().connect(&broker.url()).await.unwrap(),
+        &["jobs/wide"],
+    )
+    .await;
     let mut replicas = Vec::new();
     for _ in 0..3 {
         replicas.push(workers.start(&broker.url()).await);
@@ -40,14 +47,20 @@ async fn releases_between_replicas_make_no_suspect(broker: Broker) {
 
 async fn clean_restarts_make_no_suspect(broker: Broker) {
     let workers = Workers::new(WORKER, strict(), &["jobs/wide"]);
-    let app = producer(strict().connect(&broker.url()).await.unwrap(), &["jobs/wide"]).await;
+    let app = producer(
+        strict().connect(&broker.url()).await.unwrap(),
+        &["jobs/wide"],
+    )
+    .await;
     let mut worker = workers.start(&broker.url()).await;
     worker.freeze().await;
     publish_all(&app, "work", (0..1600).map(quick_then_slow)).await;
     worker.thaw();
     for slow_run in [600..800, 1400..1600] {
-        eventually("a slow job", async || workers.events().any(|it| slow_run.contains(&it.n)))
-            .await;
+        eventually("a slow job", async || {
+            workers.events().any(|it| slow_run.contains(&it.n))
+        })
+        .await;
         worker.terminate();
         assert!(worker.wait().await.success());
         worker = workers.start(&broker.url()).await;
@@ -59,13 +72,24 @@ async fn clean_restarts_make_no_suspect(broker: Broker) {
 }
 
 async fn a_poison_message_in_a_large_batch_is_found_by_halving(broker: Broker) {
-    let tuning = Tuning { timeout_ms: 20_000, max_deliveries: 7, ..Tuning::default() };
+    let tuning = Tuning {
+        timeout_ms: 20_000,
+        max_deliveries: 7,
+        ..Tuning::default()
+    };
     let workers = Workers::new(WORKER, tuning, &["batches/large"]);
-    let app = producer(tuning.connect(&broker.url()).await.unwrap(), &["batches/large"]).await;
+    let app = producer(
+        tuning.connect(&broker.url()).await.unwrap(),
+        &["batches/large"],
+    )
+    .await;
     let mut worker = workers.start(&broker.url()).await;
     worker.terminate();
     worker.wait().await;
-    let job = |n| Job { kills_process: n == 500, ..Job::new(n) };
+    let job = |n| Job {
+        kills_process: n == 500,
+        ..Job::new(n)
+    };
     publish_all(&app, "large", (0..2000).map(job)).await;
 
     // One at a time, the neighbours would take over six minutes.
@@ -87,7 +111,15 @@ async fn handlers_that_block_every_thread_run_once(broker: Broker) {
     let app = producer(connect(&broker).await, &["jobs/parallel"]).await;
     let _blocked = workers.start(&broker.url()).await;
     // Longer than the lease, and than two of RabbitMQ's heartbeats.
-    publish(&app, "work", (0..2).map(|n| Job { block_ms: 13_000, ..Job::new(n) })).await;
+    publish(
+        &app,
+        "work",
+        (0..2).map(|n| Job {
+            block_ms: 13_000,
+            ..Job::new(n)
+        }),
+    )
+    .await;
     eventually("both jobs to start", async || workers.events().count() >= 2).await;
     let _idle = workers.start(&broker.url()).await;
 

@@ -11,16 +11,31 @@ on_every_broker! {
 
 async fn check_over_replicas(buses: [impl Bus; 2]) {
     let [one, two] = buses;
-    let replicas = [start(one, &["jobs/paced"]).await, start(two, &["jobs/paced"]).await];
-    publish(&replicas[0], "paced", (0..30).map(|n| Job::new(n).failing(n % 3 / 2))).await;
+    let replicas = [
+        start(one, &["jobs/paced"]).await,
+        start(two, &["jobs/paced"]).await,
+    ];
+    publish(
+        &replicas[0],
+        "paced",
+        (0..30).map(|n| Job::new(n).failing(n % 3 / 2)),
+    )
+    .await;
     let runs = || Vec::from_iter(replicas.iter().flat_map(|app| app.ctx().journal.runs()));
     eventually("every attempt", async || runs().len() == 40).await;
 
     let mut starts: Vec<_> = runs().iter().map(|run| run.at).collect();
     starts.sort();
-    assert!(starts[39] - starts[0] >= ms(38 * 50), "{:?}", starts[39] - starts[0]);
+    assert!(
+        starts[39] - starts[0] >= ms(38 * 50),
+        "{:?}",
+        starts[39] - starts[0]
+    );
     let states = replicas.each_ref().map(|app| app.health()[0].state);
-    assert!(states.contains(&State::Consuming) && states.contains(&State::Standby), "{states:?}");
+    assert!(
+        states.contains(&State::Consuming) && states.contains(&State::Standby),
+        "{states:?}"
+    );
 }
 
 async fn it_holds_over_replicas_and_retries(broker: Broker) {
@@ -37,7 +52,10 @@ async fn it_holds_in_memory() {
 #[tokio::test(start_paused = true)]
 async fn each_replica_can_have_its_own_and_saves_none_up() {
     let bus = MemoryBus::new();
-    let replicas = [start(bus.clone(), &["jobs/each"]).await, start(bus, &["jobs/each"]).await];
+    let replicas = [
+        start(bus.clone(), &["jobs/each"]).await,
+        start(bus, &["jobs/each"]).await,
+    ];
     sleep(ms(60_000)).await;
     publish(&replicas[0], "each", (0..6000).map(Job::new)).await;
     sleep(ms(1000)).await;
@@ -55,7 +73,12 @@ async fn the_permit_comes_before_the_fetch_and_the_timeout() {
     sleep(ms(60_000)).await;
     assert_eq!(app.status().await.unwrap()[0].counts.backlog, Some(2));
     app.drain().await;
-    let minutes = app.ctx().journal.runs().into_iter().map(|run| (run.at - began).as_secs() / 60);
+    let minutes = app
+        .ctx()
+        .journal
+        .runs()
+        .into_iter()
+        .map(|run| (run.at - began).as_secs() / 60);
     assert_eq!(Vec::from_iter(minutes), [0, 30, 60]);
     assert_eq!(app.ctx().journal.succeeded(), [0, 1, 2]);
 }
@@ -63,7 +86,15 @@ async fn the_permit_comes_before_the_fetch_and_the_timeout() {
 #[tokio::test]
 async fn a_bus_without_standby_takes_only_a_rate_for_each_replica() {
     let bus = MemoryBus::new().without_standby();
-    let error = build(bus, &["jobs/paced", "jobs/each"]).start().await.unwrap_err();
+    let error = build(bus, &["jobs/paced", "jobs/each"])
+        .start()
+        .await
+        .unwrap_err();
     assert_eq!(error.problems().len(), 1);
-    assert_contains!(error, "per_replica", "src/consumers/jobs.rs", "src/bus/events.rs");
+    assert_contains!(
+        error,
+        "per_replica",
+        "src/consumers/jobs.rs",
+        "src/bus/events.rs"
+    );
 }

@@ -13,24 +13,40 @@ const LAYERS: &str = "feature_macros clock text error broker_error channel subsc
 
 fn code_under(path: &Path) -> String {
     match fs::read_dir(path) {
-        Ok(entries) => entries.map(|entry| code_under(&entry.unwrap().path())).collect(),
+        Ok(entries) => entries
+            .map(|entry| code_under(&entry.unwrap().path()))
+            .collect(),
         Err(_) => {
             let text = fs::read_to_string(path).unwrap();
-            text.lines().filter(|line| !line.trim().starts_with("//")).collect()
+            text.lines()
+                .filter(|line| !line.trim().starts_with("//"))
+                .collect()
         }
     }
 }
 
 fn first_word(text: &str) -> &str {
-    text.trim().split(|c: char| !c.is_alphanumeric() && c != '_').next().unwrap()
+    text.trim()
+        .split(|c: char| !c.is_alphanumeric() && c != '_')
+        .next()
+        .unwrap()
 }
 
 /// The first word of each path after `prefix`, as in `crate::a::b` or `crate::{a, b::c}`.
 fn names_after<'a>(prefix: &str, code: &'a str) -> Vec<&'a str> {
-    let names = code.split(prefix).skip(1).flat_map(|rest| match rest.strip_prefix('{') {
-        Some(list) => list.split('}').next().unwrap().split(',').map(first_word).collect(),
-        None => vec![first_word(rest)],
-    });
+    let names = code
+        .split(prefix)
+        .skip(1)
+        .flat_map(|rest| match rest.strip_prefix('{') {
+            Some(list) => list
+                .split('}')
+                .next()
+                .unwrap()
+                .split(',')
+                .map(first_word)
+                .collect(),
+            None => vec![first_word(rest)],
+        });
     names.filter(|name| !name.is_empty()).collect()
 }
 
@@ -53,9 +69,14 @@ fn modules_depend_one_way() {
         if module == "lib" {
             continue;
         }
-        let own = layer_of.get(module).unwrap_or_else(|| panic!("add `{module}` to LAYERS"));
+        let own = layer_of
+            .get(module)
+            .unwrap_or_else(|| panic!("add `{module}` to LAYERS"));
         for name in names_after("crate::", &code_under(&path).replace("$crate::", "")) {
-            assert!(layer_of[name] <= *own, "`{module}` uses `crate::{name}`, from a later layer");
+            assert!(
+                layer_of[name] <= *own,
+                "`{module}` uses `crate::{name}`, from a later layer"
+            );
         }
     }
 }
@@ -65,7 +86,13 @@ fn modules_depend_one_way() {
 #[ignore = "compiles crates: run tests/run"]
 fn the_adapters_use_only_the_public_api() {
     let section = |manifest: &'static str, header: &str| {
-        manifest.split(header).nth(1).unwrap().split("\n[").next().unwrap()
+        manifest
+            .split(header)
+            .nth(1)
+            .unwrap()
+            .split("\n[")
+            .next()
+            .unwrap()
     };
     let runtime = include_str!("../../clove-runtime/Cargo.toml");
     let shared = section(include_str!("../../Cargo.toml"), "[workspace.dependencies]");
@@ -82,5 +109,9 @@ fn the_adapters_use_only_the_public_api() {
     );
     let outside = Fixture::new(env!("CARGO_TARGET_TMPDIR"), "outside", &text);
     let output = outside.cargo("check --quiet --features amqp,nats,redis");
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }

@@ -18,7 +18,11 @@ async fn deliveries_and_publishes_are_counted_under_bounded_labels() {
     publish(
         &app,
         "orders.created",
-        [Job::new(0).sleeping(2000), Job::new(1).failing(1), Job::new(2).rejecting()],
+        [
+            Job::new(0).sleeping(2000),
+            Job::new(1).failing(1),
+            Job::new(2).rejecting(),
+        ],
     )
     .await;
     app.ctx().bus.events.publish("", &0).await.unwrap_err();
@@ -30,7 +34,10 @@ async fn deliveries_and_publishes_are_counted_under_bounded_labels() {
     app.ctx().journal.pause(false);
     app.drain().await;
 
-    let (text, billing) = (recorder.handle().render(), r#"{bus="events",consumer="jobs/billing""#);
+    let (text, billing) = (
+        recorder.handle().render(),
+        r#"{bus="events",consumer="jobs/billing""#,
+    );
     for line in [
         r#"deliveries_total$,outcome="ack"} 2"#,
         r#"deliveries_total$,outcome="retry"} 1"#,
@@ -52,10 +59,17 @@ async fn deliveries_and_publishes_are_counted_under_bounded_labels() {
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
 async fn an_outage_is_counted_and_fails_readiness_but_not_liveness() {
-    let (recorder, mut redis) = (PrometheusBuilder::new().build_recorder(), Redis::start().await);
+    let (recorder, mut redis) = (
+        PrometheusBuilder::new().build_recorder(),
+        Redis::start().await,
+    );
     let _installed = metrics::set_default_local_recorder(&recorder);
     let app = start(
-        RedisPubSub::builder().capacity(1).connect(redis.url()).await.unwrap(),
+        RedisPubSub::builder()
+            .capacity(1)
+            .connect(redis.url())
+            .await
+            .unwrap(),
         &["jobs/email"],
     )
     .await;
@@ -78,7 +92,9 @@ async fn an_outage_is_counted_and_fails_readiness_but_not_liveness() {
 
 async fn traced(work: impl Future<Output = ()>) -> Vec<SpanData> {
     let (_logs, exporter) = (Logs::capture(), InMemorySpanExporter::default());
-    let provider = SdkTracerProvider::builder().with_simple_exporter(exporter.clone()).build();
+    let provider = SdkTracerProvider::builder()
+        .with_simple_exporter(exporter.clone())
+        .build();
     let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("test"));
     let _installed = tracing::subscriber::set_default(tracing_subscriber::registry().with(layer));
     work.await;
@@ -108,20 +124,41 @@ async fn one_trace_runs_through_retries_and_into_what_a_handler_publishes() {
         app.drain().await;
     });
     let spans = spans.await;
-    let named = |name: &str| spans.iter().filter(|span| span.name == name).collect::<Vec<_>>();
-    let ([send], [failed, retried]) =
-        (&named("send orders.created")[..], &named("process orders.created")[..])
-    else {
+    let named = |name: &str| {
+        spans
+            .iter()
+            .filter(|span| span.name == name)
+            .collect::<Vec<_>>()
+    };
+    let ([send], [failed, retried]) = (
+        &named("send orders.created")[..],
+        &named("process orders.created")[..],
+    ) else {
         panic!("{spans:#?}")
     };
-    assert_eq!((&send.span_kind, &retried.span_kind), (&SpanKind::Producer, &SpanKind::Consumer));
-    assert_eq!([failed.parent_span_id, retried.parent_span_id], [send.span_context.span_id(); 2]);
     assert_eq!(
-        (&failed.status, &retried.status, attribute(failed, "error.type")),
+        (&send.span_kind, &retried.span_kind),
+        (&SpanKind::Producer, &SpanKind::Consumer)
+    );
+    assert_eq!(
+        [failed.parent_span_id, retried.parent_span_id],
+        [send.span_context.span_id(); 2]
+    );
+    assert_eq!(
+        (
+            &failed.status,
+            &retried.status,
+            attribute(failed, "error.type")
+        ),
         (&Status::error("retry"), &Status::Unset, "retry".into())
     );
-    let names =
-        ["system", "operation.type", "destination.name", "consumer.group.name", "message.id"];
+    let names = [
+        "system",
+        "operation.type",
+        "destination.name",
+        "consumer.group.name",
+        "message.id",
+    ];
     assert_eq!(
         names.map(|name| attribute(retried, &format!("messaging.{name}"))),
         ["clove", "process", "orders.created", "billing", "m1"]
@@ -134,14 +171,20 @@ async fn one_trace_runs_through_retries_and_into_what_a_handler_publishes() {
                 .iter()
                 .all(|span| span.span_context.trace_id() == tree[0].span_context.trace_id())
     );
-    assert_ne!(tree[0].span_context.trace_id(), send.span_context.trace_id());
+    assert_ne!(
+        tree[0].span_context.trace_id(),
+        send.span_context.trace_id()
+    );
 }
 
 #[tokio::test(start_paused = true)]
 async fn a_batch_links_to_its_publishers_and_a_broken_context_is_ignored() {
     let spans = traced(async {
         let app = start(MemoryBus::new(), &["batches/singly"]).await;
-        app.dispatch("bulk", &Job::new(0)).header("traceparent", "garbage").await.unwrap();
+        app.dispatch("bulk", &Job::new(0))
+            .header("traceparent", "garbage")
+            .await
+            .unwrap();
         publish(&app, "bulk", (0..3).map(Job::new)).await;
         app.drain().await;
     });
@@ -159,7 +202,11 @@ async fn a_batch_links_to_its_publishers_and_a_broken_context_is_ignored() {
 async fn a_bus_without_headers_still_publishes() {
     let redis = Redis::start().await;
     let spans = traced(async {
-        let app = start(RedisPubSub::connect(redis.url()).await.unwrap(), &["jobs/email"]).await;
+        let app = start(
+            RedisPubSub::connect(redis.url()).await.unwrap(),
+            &["jobs/email"],
+        )
+        .await;
         publish(&app, "orders.created", [Job::new(1)]).await;
         app.ctx().journal.wait_for_success(1).await;
     });

@@ -9,7 +9,11 @@ on_every_broker! {
 }
 
 const WORKER: &str = env!("CARGO_BIN_EXE_worker");
-const TUNING: Tuning = Tuning { lease_ms: 1500, timeout_ms: 10_000, max_deliveries: 5 };
+const TUNING: Tuning = Tuning {
+    lease_ms: 1500,
+    timeout_ms: 10_000,
+    max_deliveries: 5,
+};
 
 fn released(consumers: &[&'static str]) -> Workers {
     let program = std::env::var("CLOVE_RELEASED_WORKER").expect("`tests/run` sets this variable");
@@ -19,17 +23,42 @@ fn released(consumers: &[&'static str]) -> Workers {
 /// Publishes through the command line of the workers' own version, with the id `job-<n>`.
 async fn publish_as(workers: &Workers, url: &str, channel: &str, job: Job) {
     let mut command = tokio::process::Command::from(workers.command(url));
-    command.args(["publish", "events", channel, &serde_json::to_string(&job).unwrap()]);
-    command.args(["--id", &format!("job-{}", job.n), "--key", "k", "--header", "tenant=acme"]);
+    command.args([
+        "publish",
+        "events",
+        channel,
+        &serde_json::to_string(&job).unwrap(),
+    ]);
+    command.args([
+        "--id",
+        &format!("job-{}", job.n),
+        "--key",
+        "k",
+        "--header",
+        "tenant=acme",
+    ]);
     let output = command.output().await.unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
 }
 
 /// Leaves job 0 on `tree`, after it has killed three workers.
 async fn store_a_poison_message(url: &str) {
     let old = released(&["jobs/tree"]);
     let mut worker = old.start(url).await;
-    publish_as(&old, url, "tree", Job { kills_process: true, ..Job::new(0) }).await;
+    publish_as(
+        &old,
+        url,
+        "tree",
+        Job {
+            kills_process: true,
+            ..Job::new(0)
+        },
+    )
+    .await;
     worker.wait().await;
     while old.starts_of(0) < 3 {
         worker.restart();
@@ -53,7 +82,10 @@ async fn store_a_dead_letter_and_a_retry(url: &str) -> u64 {
     let old = released(&["jobs/billing"]);
     let mut worker = old.start(url).await;
     publish_as(&old, url, "orders.created", Job::new(3).rejecting()).await;
-    let waiting = Job { retry_after: Some(6), ..Job::new(4).failing(1) };
+    let waiting = Job {
+        retry_after: Some(6),
+        ..Job::new(4).failing(1)
+    };
     publish_as(&old, url, "orders.created", waiting).await;
     eventually("both jobs to start", async || old.events().count() == 2).await;
     worker.terminate();
@@ -70,9 +102,17 @@ async fn everything_stored_in_format_1_is_finished(broker: Broker) {
     let consumers = ["jobs/tree", "jobs/parallel", "jobs/billing"];
     let app = producer(TUNING.connect(url).await.unwrap(), &consumers).await;
     let letters = app.dead_letters().list().await.unwrap();
-    let [letter] = &letters[..] else { panic!("before any new worker has run: {letters:?}") };
-    assert_eq!((letter.reason.as_str(), &letter.payload["n"]), ("unknown tenant", &3.into()));
-    assert_eq!((letter.message_id.as_deref(), letter.key.as_deref()), (Some("job-3"), Some("k")));
+    let [letter] = &letters[..] else {
+        panic!("before any new worker has run: {letters:?}")
+    };
+    assert_eq!(
+        (letter.reason.as_str(), &letter.payload["n"]),
+        ("unknown tenant", &3.into())
+    );
+    assert_eq!(
+        (letter.message_id.as_deref(), letter.key.as_deref()),
+        (Some("job-3"), Some("k"))
+    );
     assert_eq!(letter.headers["tenant"], "acme");
 
     let new = Workers::new(WORKER, TUNING, &consumers[1..]);
@@ -80,9 +120,15 @@ async fn everything_stored_in_format_1_is_finished(broker: Broker) {
     eventually("the three jobs", async || new.succeeded().len() == 3).await;
     assert_eq!(sorted(new.succeeded()), [1, 2, 4]);
     let retry = new.events().find(|event| event.n == 4).unwrap();
-    assert!(retry.attempt == 2 && retry.unix_ms >= retry_due, "{retry:?}");
+    assert!(
+        retry.attempt == 2 && retry.unix_ms >= retry_due,
+        "{retry:?}"
+    );
 
-    assert_eq!(app.dead_letters().ids(["job-3"]).redrive().await.unwrap(), 1);
+    assert_eq!(
+        app.dead_letters().ids(["job-3"]).redrive().await.unwrap(),
+        1
+    );
     eventually("the redriven job", async || new.starts_of(3) == 1).await;
 
     let poisoned = Workers::new(WORKER, TUNING, &consumers[..1]);
@@ -94,7 +140,11 @@ async fn everything_stored_in_format_1_is_finished(broker: Broker) {
         app.dead_letters().ids(["job-0"]).count().await.unwrap() == 1
     })
     .await;
-    assert_eq!(poisoned.starts_of(0), 2, "the old release's three deliveries count too");
+    assert_eq!(
+        poisoned.starts_of(0),
+        2,
+        "the old release's three deliveries count too"
+    );
     wait_until_settled(&app).await;
 }
 
@@ -120,7 +170,8 @@ async fn old_and_new_replicas_side_by_side_lose_nothing(broker: Broker) {
     }
     publish(&app, "work", (153..300).map(job)).await;
     eventually("an old replica to fail a job", async || {
-        old.events().any(|event| !event.succeeded && event.n % 10 <= 2)
+        old.events()
+            .any(|event| !event.succeeded && event.n % 10 <= 2)
     })
     .await;
     second_old.terminate();
@@ -129,7 +180,12 @@ async fn old_and_new_replicas_side_by_side_lose_nothing(broker: Broker) {
     let handled = || distinct([old.succeeded(), new.succeeded()].concat());
     eventually("every job", async || handled().len() == 270).await;
     let dead = wait_for_dead(&app, 30).await;
-    let dead = dead.iter().map(|letter| letter.payload["n"].as_u64().unwrap() as u32);
-    assert_eq!(distinct(dead.collect()), Vec::from_iter((0..300).step_by(10)));
+    let dead = dead
+        .iter()
+        .map(|letter| letter.payload["n"].as_u64().unwrap() as u32);
+    assert_eq!(
+        distinct(dead.collect()),
+        Vec::from_iter((0..300).step_by(10))
+    );
     wait_until_settled(&app).await;
 }

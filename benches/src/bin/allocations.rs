@@ -16,8 +16,10 @@ async fn per_message(work: impl Future<Output = f64>) -> f64 {
 
 #[tokio::main]
 async fn main() {
-    let (clove, payload) =
-        (per_message(clove_round_trip()).await, per_message(json_round_trip()).await);
+    let (clove, payload) = (
+        per_message(clove_round_trip()).await,
+        per_message(json_round_trip()).await,
+    );
     println!(
         "allocations for a publish and its delivery in memory: {clove:.2}, of which the payload's own: {payload:.2}"
     );

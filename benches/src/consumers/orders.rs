@@ -8,7 +8,12 @@ async fn plain(order: Order) -> Result<()> {
     Ok(())
 }
 
-#[consumer(bus = "events", channel = "orders", subscription = "validated", validate)]
+#[consumer(
+    bus = "events",
+    channel = "orders",
+    subscription = "validated",
+    validate
+)]
 async fn validated(order: Order) -> Result<()> {
     work::handle(&order);
     Ok(())
@@ -20,13 +25,23 @@ async fn timed(order: Order) -> Result<()> {
     Ok(())
 }
 
-#[consumer(bus = "events", channel = "orders", subscription = "waiting_64", max_in_flight = 64)]
+#[consumer(
+    bus = "events",
+    channel = "orders",
+    subscription = "waiting_64",
+    max_in_flight = 64
+)]
 async fn waiting_64(order: Order) -> Result<()> {
     work::handle_slowly(&order).await;
     Ok(())
 }
 
-#[consumer(bus = "events", channel = "orders", subscription = "waiting_512", max_in_flight = 512)]
+#[consumer(
+    bus = "events",
+    channel = "orders",
+    subscription = "waiting_512",
+    max_in_flight = 512
+)]
 async fn waiting_512(order: Order) -> Result<()> {
     work::handle_slowly(&order).await;
     Ok(())

@@ -8,7 +8,11 @@ use clove_test_support::{Fixture, Redis, repository};
 use crate::table::Table;
 
 fn fixture(name: &str, text: &str) -> Fixture {
-    Fixture::new(repository().join("benches/target").to_str().unwrap(), name, text)
+    Fixture::new(
+        repository().join("benches/target").to_str().unwrap(),
+        name,
+        text,
+    )
 }
 
 /// The seconds of CPU and of the clock that a cargo command takes.
@@ -24,7 +28,11 @@ fn timed(fixture: &Fixture, arguments: &str) -> [f64; 2] {
             .sum::<f64>()
     };
     let (before, began, output) = (cpu(), Instant::now(), fixture.cargo(arguments));
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     [(cpu() - before) / 100.0, began.elapsed().as_secs_f64()]
 }
 
@@ -36,8 +44,12 @@ pub async fn build() {
         timed(&app, "build")[0]
     };
     Table::new("Clean debug build of a minimal application, CPU seconds")
-        .row("Clove", || clean_build("minimal", include_str!("../../apps/clove.txt")))
-        .row("RustStream", || clean_build("peer", include_str!("../../apps/ruststream.txt")))
+        .row("Clove", || {
+            clean_build("minimal", include_str!("../../apps/clove.txt"))
+        })
+        .row("RustStream", || {
+            clean_build("peer", include_str!("../../apps/ruststream.txt"))
+        })
         .print()
         .await;
 }
@@ -51,8 +63,12 @@ fn consumer(number: usize, channel: &str) -> String {
 }
 
 fn many(count: usize, channel: fn(usize) -> String, has_scoped_value: bool) -> Fixture {
-    let modules: String = (0..count).map(|number| format!("mod c{number};\n")).collect();
-    let consumers: String = (0..count).map(|number| consumer(number, &channel(number))).collect();
+    let modules: String = (0..count)
+        .map(|number| format!("mod c{number};\n"))
+        .collect();
+    let consumers: String = (0..count)
+        .map(|number| consumer(number, &channel(number)))
+        .collect();
     let scoped = if has_scoped_value {
         "#[clove_runtime::di(lifetime = \"request\", eager)]\nfn work(hooks: &clove_runtime::Hooks) -> u8 { hooks.on_destroy(async || ()); 0 }"
     } else {
@@ -60,7 +76,10 @@ fn many(count: usize, channel: fn(usize) -> String, has_scoped_value: bool) -> F
     };
     let files =
         format!("//- src/consumers/mod.rs\n{modules}{consumers}//- src/di/mod.rs\n{scoped}\n");
-    fixture("many", &(include_str!("../../apps/many.txt").to_owned() + &files))
+    fixture(
+        "many",
+        &(include_str!("../../apps/many.txt").to_owned() + &files),
+    )
 }
 
 fn run(app: &Fixture, arguments: &[&str]) -> String {
@@ -69,7 +88,11 @@ fn run(app: &Fixture, arguments: &[&str]) -> String {
         .args(arguments)
         .output()
         .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -77,8 +100,10 @@ fn run(app: &Fixture, arguments: &[&str]) -> String {
 pub async fn scale() {
     println!("\nMany consumers");
     for count in [20, 200] {
-        let (redis, app) =
-            (Redis::start().await, many(count, |number| format!("\"c{number}\""), false));
+        let (redis, app) = (
+            Redis::start().await,
+            many(count, |number| format!("\"c{number}\""), false),
+        );
         timed(&app, "build");
         timed(&app, "clean -p many");
         let build = timed(&app, "build")[1];
@@ -90,10 +115,18 @@ pub async fn scale() {
         );
     }
     for (count, has_scoped_value) in [(1, false), (1, true), (100, false), (1000, false)] {
-        let app = many(count, |number| format!("pattern(\"t{number}.*.#\")"), has_scoped_value);
+        let app = many(
+            count,
+            |number| format!("pattern(\"t{number}.*.#\")"),
+            has_scoped_value,
+        );
         print!(
             "  {count} pattern(s) in memory{}: {}",
-            if has_scoped_value { ", with a request value" } else { "" },
+            if has_scoped_value {
+                ", with a request value"
+            } else {
+                ""
+            },
             run(&app, &[])
         );
     }

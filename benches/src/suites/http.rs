@@ -33,10 +33,16 @@ async fn nanoseconds_a_request(mut router: Router) -> f64 {
 
 pub async fn layer() {
     let ctx = clove(MemoryBus::new(), "plain").await.ctx();
-    let scoped = Router::new().route("/", get(async |_: Ctx| ())).layer(ScopeLayer::new(ctx));
+    let scoped = Router::new()
+        .route("/", get(async |_: Ctx| ()))
+        .layer(ScopeLayer::new(ctx));
     Table::new("An axum request without a socket, ns")
-        .row("in a scope, with `Ctx` extracted", || nanoseconds_a_request(scoped.clone()))
-        .row("plain", || nanoseconds_a_request(Router::new().route("/", get(async || ()))))
+        .row("in a scope, with `Ctx` extracted", || {
+            nanoseconds_a_request(scoped.clone())
+        })
+        .row("plain", || {
+            nanoseconds_a_request(Router::new().route("/", get(async || ())))
+        })
         .print()
         .await;
 }
@@ -75,7 +81,11 @@ pub async fn relay() {
                 .success()
         );
         let _shop = shop(&["--only", "presence"]);
-        rate(count, eventually("the relay", async || redis.len("a").await as u64 >= count)).await
+        rate(
+            count,
+            eventually("the relay", async || redis.len("a").await as u64 >= count),
+        )
+        .await
     };
     Table::new("The shop's relay from PostgreSQL to Redis, k/s")
         .row("20,000 rows", || relay(20_000))

@@ -29,7 +29,9 @@ pub async fn memory() {
 
     Table::new("In memory on one thread, ns for a publish and its delivery")
         .row("Clove", || async { on_one_thread(clove_round_trip) })
-        .row("serde_json alone", || async { on_one_thread(json_round_trip) })
+        .row("serde_json alone", || async {
+            on_one_thread(json_round_trip)
+        })
         .print()
         .await;
 
@@ -65,7 +67,11 @@ async fn json_decodes() -> f64 {
 
 fn on_one_thread<F: Future<Output = f64> + 'static>(work: fn() -> F) -> f64 {
     let run = move || {
-        tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(work())
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap()
+            .block_on(work())
     };
     1e6 / std::thread::spawn(run).join().unwrap()
 }

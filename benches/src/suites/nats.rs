@@ -24,7 +24,12 @@ async fn plain(order: &Order) -> HandlerOutcome {
 async fn bare_publishes(context: Context, count: u64) {
     let order = Order::typical();
     for _ in 0..count {
-        context.publish("orders", order.json().into()).await.unwrap().await.unwrap();
+        context
+            .publish("orders", order.json().into())
+            .await
+            .unwrap()
+            .await
+            .unwrap();
     }
 }
 
@@ -51,7 +56,15 @@ async fn fill(url: &str) -> Context {
 async fn drained(context: &Context) {
     work::finished().await;
     let stream = context.get_stream(STREAM).await.unwrap();
-    while stream.consumers().next().await.unwrap().unwrap().num_ack_pending > 0 {}
+    while stream
+        .consumers()
+        .next()
+        .await
+        .unwrap()
+        .unwrap()
+        .num_ack_pending
+        > 0
+    {}
 }
 
 /// Pulls of 1,024, and acks that wait for no answer.
@@ -61,7 +74,10 @@ async fn bare_drain(context: Context) {
         max_ack_pending: -1,
         ..Default::default()
     };
-    let consumer = context.create_consumer_on_stream(config, STREAM).await.unwrap();
+    let consumer = context
+        .create_consumer_on_stream(config, STREAM)
+        .await
+        .unwrap();
     let mut messages = consumer
         .stream()
         .max_messages_per_batch(1024)
@@ -79,8 +95,15 @@ pub async fn nats() {
     let server = Nats::with_config("").await;
     let url = &server.url();
     let connect = async || {
-        clove(JetStream::builder().start_at_earliest(true).connect(url).await.unwrap(), "plain")
-            .await
+        clove(
+            JetStream::builder()
+                .start_at_earliest(true)
+                .connect(url)
+                .await
+                .unwrap(),
+            "plain",
+        )
+        .await
     };
     Table::new("JetStream drain, k/s")
         .row("Clove, defaults", || async {
@@ -119,8 +142,11 @@ pub async fn nats() {
             empty(url).await;
             let broker = NatsBroker::new(url).bindable();
             let token = broker.bind(JetStreamPublish::default());
-            let running =
-                RustStream::new(peers::info()).with_broker(broker, |_| {}).start().await.unwrap();
+            let running = RustStream::new(peers::info())
+                .with_broker(broker, |_| {})
+                .start()
+                .await
+                .unwrap();
             let figure = from_tasks(
                 64,
                 COUNT,

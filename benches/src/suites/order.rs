@@ -22,9 +22,16 @@ async fn drains(bus: BoxBus, consumer: &str) -> f64 {
     let ctx = app.ctx();
     let order = Order::typical();
     let publish = async |n: u64| {
-        ctx.bus.events.publish(consumer, &order).key((n % KEYS).to_string()).await.unwrap();
+        ctx.bus
+            .events
+            .publish(consumer, &order)
+            .key((n % KEYS).to_string())
+            .await
+            .unwrap();
     };
-    futures_util::stream::iter(0..COUNT).for_each_concurrent(256, publish).await;
+    futures_util::stream::iter(0..COUNT)
+        .for_each_concurrent(256, publish)
+        .await;
 
     work::expect(1);
     app.resume(&name).await.unwrap();
@@ -36,8 +43,15 @@ async fn drains(bus: BoxBus, consumer: &str) -> f64 {
 }
 
 pub async fn order() {
-    for kind in [None, Some(Kind::Redis), Some(Kind::Rabbit), Some(Kind::Nats)] {
-        let url = &async { Some(Broker::start(kind?).await) }.await.map(|it| (it.url(), it));
+    for kind in [
+        None,
+        Some(Kind::Redis),
+        Some(Kind::Rabbit),
+        Some(Kind::Nats),
+    ] {
+        let url = &async { Some(Broker::start(kind?).await) }
+            .await
+            .map(|it| (it.url(), it));
         let connect = async || match (kind, url) {
             (Some(Kind::Redis), Some((url, _))) => {
                 RedisStreams::connect(url).await.unwrap().boxed()
@@ -47,10 +61,16 @@ pub async fn order() {
             _ => MemoryBus::new().boxed(),
         };
         let bus = kind.map_or("Memory".to_owned(), |kind| format!("{kind:?}"));
-        Table::new(format!("{bus}: {KEYS} keys, 1 ms handlers, 64 at a time, k/s"))
-            .row("Clove, ordered", || async { drains(connect().await, "ordered").await })
-            .row("Clove, unordered", || async { drains(connect().await, "unordered").await })
-            .print()
-            .await;
+        Table::new(format!(
+            "{bus}: {KEYS} keys, 1 ms handlers, 64 at a time, k/s"
+        ))
+        .row("Clove, ordered", || async {
+            drains(connect().await, "ordered").await
+        })
+        .row("Clove, unordered", || async {
+            drains(connect().await, "unordered").await
+        })
+        .print()
+        .await;
     }
 }

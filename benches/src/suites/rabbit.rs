@@ -36,9 +36,18 @@ async fn channel(url: &str) -> Channel {
 async fn bare_publishes(channel: Channel, count: u64) {
     let order = Order::typical();
     for _ in 0..count {
-        let (body, persistent) = (order.json(), BasicProperties::default().with_delivery_mode(2));
+        let (body, persistent) = (
+            order.json(),
+            BasicProperties::default().with_delivery_mode(2),
+        );
         let sent = channel
-            .basic_publish("clove".into(), "orders".into(), Default::default(), &body, persistent)
+            .basic_publish(
+                "clove".into(),
+                "orders".into(),
+                Default::default(),
+                &body,
+                persistent,
+            )
             .await;
         assert!(sent.unwrap().await.unwrap().is_ack());
     }
@@ -46,14 +55,20 @@ async fn bare_publishes(channel: Channel, count: u64) {
 
 async fn empty(url: &str) -> Channel {
     let channel = channel(url).await;
-    channel.queue_purge(QUEUE.into(), Default::default()).await.unwrap();
+    channel
+        .queue_purge(QUEUE.into(), Default::default())
+        .await
+        .unwrap();
     channel
 }
 
 async fn fill(url: &str) {
     let channel = empty(url).await;
     from_tasks(500, COUNT, channel.clone(), bare_publishes).await;
-    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+    let passive = QueueDeclareOptions {
+        passive: true,
+        ..Default::default()
+    };
     assert_eq!(
         u64::from(
             channel
@@ -71,7 +86,12 @@ async fn fill(url: &str) {
 async fn bare_drain(channel: Channel) {
     channel.basic_qos(1024, Default::default()).await.unwrap();
     let consumer = channel
-        .basic_consume(QUEUE.into(), "".into(), Default::default(), Default::default())
+        .basic_consume(
+            QUEUE.into(),
+            "".into(),
+            Default::default(),
+            Default::default(),
+        )
         .await
         .unwrap();
     let mut batches = consumer.ready_chunks(256);
@@ -81,7 +101,9 @@ async fn bare_drain(channel: Channel) {
             .iter()
             .flatten()
             .for_each(|sent| work::handle(&serde_json::from_slice(&sent.data).unwrap()));
-        let _ = channel.basic_ack(last.delivery_tag, BasicAckOptions { multiple: true }).await;
+        let _ = channel
+            .basic_ack(last.delivery_tag, BasicAckOptions { multiple: true })
+            .await;
     }
 }
 
@@ -135,10 +157,17 @@ pub async fn rabbit() {
         .row("RustStream, with confirms", || async {
             empty(url).await;
             let broker = LapinBroker::new(url).bindable();
-            let token =
-                broker.bind(Publish::default().exchange("clove").persistent(true).confirms());
-            let running =
-                RustStream::new(peers::info()).with_broker(broker, |_| {}).start().await.unwrap();
+            let token = broker.bind(
+                Publish::default()
+                    .exchange("clove")
+                    .persistent(true)
+                    .confirms(),
+            );
+            let running = RustStream::new(peers::info())
+                .with_broker(broker, |_| {})
+                .start()
+                .await
+                .unwrap();
             let figure = from_tasks(
                 64,
                 COUNT,

@@ -15,10 +15,19 @@ use crate::work::{self, Order, clove, clove_publishes, from_tasks, rate};
 /// Empties the server, and leaves `count` entries for `group`.
 pub(super) async fn fill(redis: &Redis, group: &str, count: u64, fields: &[&[u8]]) {
     redis.call::<()>("FLUSHALL").await;
-    redis.call::<()>(&format!("XGROUP CREATE orders {group} 0 MKSTREAM")).await;
+    redis
+        .call::<()>(&format!("XGROUP CREATE orders {group} 0 MKSTREAM"))
+        .await;
     let script = "for _ = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', unpack(ARGV, 2)) end";
     redis
-        .send::<()>(cmd("EVAL").arg(script).arg(1).arg("orders").arg(count).arg(fields))
+        .send::<()>(
+            cmd("EVAL")
+                .arg(script)
+                .arg(1)
+                .arg("orders")
+                .arg(count)
+                .arg(fields),
+        )
         .await
         .unwrap();
     work::expect(count);
@@ -29,7 +38,12 @@ async fn drained(redis: &Redis, group: &str) {
     let mut connection = redis.connection().await.unwrap();
     work::finished().await;
     let pending = cmd("XPENDING").arg("orders").arg(group).clone();
-    while pending.query_async::<Vec<Value>>(&mut connection).await.unwrap()[0] != Value::Int(0) {}
+    while pending
+        .query_async::<Vec<Value>>(&mut connection)
+        .await
+        .unwrap()[0]
+        != Value::Int(0)
+    {}
 }
 
 pub(super) async fn clove_drains(
@@ -57,7 +71,13 @@ pub(super) async fn ruststream_drains(
     count: u64,
     body: &[u8],
 ) -> f64 {
-    fill(redis, "plain", count, &[peers::RUSTSTREAM_FIELD.as_bytes(), body]).await;
+    fill(
+        redis,
+        "plain",
+        count,
+        &[peers::RUSTSTREAM_FIELD.as_bytes(), body],
+    )
+    .await;
     let mut running = None;
     let draining = async {
         running = Some(peers::ruststream(url, setting).await.0);
@@ -69,7 +89,13 @@ pub(super) async fn ruststream_drains(
 }
 
 pub(super) async fn sea_streamer_drains(redis: &Redis, url: &str, count: u64, body: &[u8]) -> f64 {
-    fill(redis, "plain", count, &[peers::SEA_STREAMER_FIELD.as_bytes(), body]).await;
+    fill(
+        redis,
+        "plain",
+        count,
+        &[peers::SEA_STREAMER_FIELD.as_bytes(), body],
+    )
+    .await;
     let url = url.to_owned();
     rate(count, async {
         tokio::spawn(async move { peers::sea_streamer_drain(&url, count).await });
@@ -82,7 +108,9 @@ pub(super) async fn sea_streamer_drains(redis: &Redis, url: &str, count: u64, bo
 async fn bare_drain(reader: MultiplexedConnection, acker: MultiplexedConnection) {
     let read = |()| {
         let (mut reader, mut command) = (reader.clone(), cmd("XREADGROUP"));
-        command.arg(&["GROUP", "plain", "bare", "COUNT", "256", "STREAMS", "orders", ">"]);
+        command.arg(&[
+            "GROUP", "plain", "bare", "COUNT", "256", "STREAMS", "orders", ">",
+        ]);
         async move { reader.send_packed_command(&command).await.unwrap() }
     };
     let mut replies = futures_util::stream::repeat(()).map(read).buffered(3);
@@ -92,7 +120,9 @@ async fn bare_drain(reader: MultiplexedConnection, acker: MultiplexedConnection)
             let [Value::BulkString(id), Value::Array(fields)] = entry.as_sequence().unwrap() else {
                 panic!()
             };
-            let Value::BulkString(body) = &fields[1] else { panic!() };
+            let Value::BulkString(body) = &fields[1] else {
+                panic!()
+            };
             work::handle(&serde_json::from_slice(body).unwrap());
             ack.arg(&id[..]);
         }
@@ -106,16 +136,24 @@ pub async fn drain() {
     let (redis, body) = (&Redis::start().await, &Order::typical().json()[..]);
     let (url, fields) = (&redis.url(), &[b"d", body]);
     Table::new("Redis Streams drain, k/s")
-        .row("Clove, defaults", || clove_drains(redis, url, "plain", COUNT, fields))
-        .row("sea-streamer, tuned", || sea_streamer_drains(redis, url, COUNT, body))
-        .row("RustStream, tuned", || ruststream_drains(redis, url, Setting::Tuned, COUNT, body))
+        .row("Clove, defaults", || {
+            clove_drains(redis, url, "plain", COUNT, fields)
+        })
+        .row("sea-streamer, tuned", || {
+            sea_streamer_drains(redis, url, COUNT, body)
+        })
+        .row("RustStream, tuned", || {
+            ruststream_drains(redis, url, Setting::Tuned, COUNT, body)
+        })
         .row("RustStream, defaults", || {
             ruststream_drains(redis, url, Setting::Default, COUNT / 10, body)
         })
         .row("bare loop on the redis crate", || async {
             fill(redis, "plain", COUNT, fields).await;
-            let (reader, acker) =
-                (redis.connection().await.unwrap(), redis.connection().await.unwrap());
+            let (reader, acker) = (
+                redis.connection().await.unwrap(),
+                redis.connection().await.unwrap(),
+            );
             tokio::spawn(bare_drain(reader, acker));
             rate(COUNT, drained(redis, "plain")).await
         })
@@ -193,24 +231,26 @@ pub(super) async fn clove_paced(bus: impl clove_runtime::Bus, consumer: &str) ->
 pub async fn latency() {
     let redis = &Redis::start().await;
     for (index, name) in ["p50", "p99"].into_iter().enumerate() {
-        Table::new(format!("Redis Streams latency at 1,000 a second, {name} in µs"))
-            .row("Clove", || async {
-                redis.call::<()>("FLUSHALL").await;
-                clove_paced(RedisStreams::connect(redis.url()).await.unwrap(), "timed").await[index]
-            })
-            .row("RustStream", || async {
-                redis.call::<()>("FLUSHALL").await;
-                let (running, publisher) = peers::ruststream(&redis.url(), Setting::Timed).await;
-                let publish = move |order| {
-                    let publisher = publisher.clone();
-                    async move { peers::ruststream_publish(&*publisher, &order).await }
-                };
-                let figures = paced(2000, publish).await;
-                running.shutdown().await.unwrap();
-                figures[index]
-            })
-            .print()
-            .await;
+        Table::new(format!(
+            "Redis Streams latency at 1,000 a second, {name} in µs"
+        ))
+        .row("Clove", || async {
+            redis.call::<()>("FLUSHALL").await;
+            clove_paced(RedisStreams::connect(redis.url()).await.unwrap(), "timed").await[index]
+        })
+        .row("RustStream", || async {
+            redis.call::<()>("FLUSHALL").await;
+            let (running, publisher) = peers::ruststream(&redis.url(), Setting::Timed).await;
+            let publish = move |order| {
+                let publisher = publisher.clone();
+                async move { peers::ruststream_publish(&*publisher, &order).await }
+            };
+            let figures = paced(2000, publish).await;
+            running.shutdown().await.unwrap();
+            figures[index]
+        })
+        .print()
+        .await;
     }
 }
 
@@ -226,7 +266,9 @@ pub async fn waiting() {
             }
         };
         Table::new(format!("Handlers that await 1 ms, {slots} at a time, k/s"))
-            .row("Clove on Redis Streams", || clove_drains(redis, url, consumer, count, fields))
+            .row("Clove on Redis Streams", || {
+                clove_drains(redis, url, consumer, count, fields)
+            })
             .row("the same waits alone", || {
                 work::expect(u64::MAX);
                 from_tasks(slots, count, (), waits)
@@ -240,13 +282,23 @@ pub async fn waiting() {
 pub async fn footprint() {
     let redis = &Redis::start().await;
     let peak = async |count: u64, lines| {
-        fill(redis, "plain", count, &[b"d", &Order::with_lines(lines).json()]).await;
+        fill(
+            redis,
+            "plain",
+            count,
+            &[b"d", &Order::with_lines(lines).json()],
+        )
+        .await;
         let mut child = std::process::Command::new(std::env::current_exe().unwrap());
         let output = child
             .args(["drain-and-print-peak", &redis.url(), &count.to_string()])
             .output()
             .unwrap();
-        String::from_utf8(output.stdout).unwrap().trim().parse().unwrap()
+        String::from_utf8(output.stdout)
+            .unwrap()
+            .trim()
+            .parse()
+            .unwrap()
     };
     Table::new("Peak memory while draining, MB")
         .row("100,000 of 206 B", || peak(100_000, 2))
@@ -264,7 +316,9 @@ pub async fn drain_and_print_peak(url: &str, count: u64) {
     work::finished().await;
     app.shutdown().await;
     let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let peak =
-        status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB")).unwrap();
+    let peak = status
+        .lines()
+        .find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"))
+        .unwrap();
     println!("{}", peak.trim().parse::<f64>().unwrap() * 1024.0 / 1e6);
 }

@@ -8,15 +8,23 @@ use crate::model::{Factory, Kind};
 
 pub(super) fn body(factories: &[&Factory]) -> TokenStream {
     // Whatever needs `bus` comes after the last bus.
-    let split =
-        factories.iter().rposition(|factory| factory.kind == Kind::Bus).map_or(0, |last| last + 1);
+    let split = factories
+        .iter()
+        .rposition(|factory| factory.kind == Kind::Bus)
+        .map_or(0, |last| last + 1);
     let (before, after) = factories.split_at(split);
-    let (before, after) = (before.iter().map(|it| make(it)), after.iter().map(|it| make(it)));
+    let (before, after) = (
+        before.iter().map(|it| make(it)),
+        after.iter().map(|it| make(it)),
+    );
     let fields = |kind| {
-        factories.iter().filter(move |factory| factory.kind == kind).map(|factory| {
-            let (cfg, name, made) = (&factory.cfg, ident(&factory.name), variable(factory));
-            quote!(#cfg #name: #made?,)
-        })
+        factories
+            .iter()
+            .filter(move |factory| factory.kind == kind)
+            .map(|factory| {
+                let (cfg, name, made) = (&factory.cfg, ident(&factory.name), variable(factory));
+                quote!(#cfg #name: #made?,)
+            })
     };
     let (publishers, singletons) = (fields(Kind::Bus), fields(Kind::Singleton));
     quote! {
@@ -36,10 +44,13 @@ fn make(factory: &Factory) -> TokenStream {
         Kind::Singleton => (quote!(singleton), quote!(overrides.#field), "service"),
         Kind::Session | Kind::Request => return TokenStream::new(),
     };
-    let needed = factory.parameters.iter().map(|parameter| match parameter.as_str() {
-        "hooks" => prefixed(hooks, "hooks"),
-        name => prefixed("value", name),
-    });
+    let needed = factory
+        .parameters
+        .iter()
+        .map(|parameter| match parameter.as_str() {
+            "hooks" => prefixed(hooks, "hooks"),
+            name => prefixed("value", name),
+        });
     let arguments: Vec<_> = (0..factory.parameters.len())
         .map(|index| prefixed("argument", &index.to_string()))
         .collect();
@@ -57,5 +68,12 @@ fn make(factory: &Factory) -> TokenStream {
 }
 
 fn variable(factory: &Factory) -> proc_macro2::Ident {
-    prefixed(if factory.kind == Kind::Bus { "publisher" } else { "value" }, &factory.name)
+    prefixed(
+        if factory.kind == Kind::Bus {
+            "publisher"
+        } else {
+            "value"
+        },
+        &factory.name,
+    )
 }

@@ -7,12 +7,17 @@ use super::{ident, output, prefixed, slot};
 use crate::model::{Factory, Kind};
 
 pub(super) fn accessor(factory: &Factory, factories: &[&Factory]) -> TokenStream {
-    let Some(lifetime) = lifetime(factory) else { return TokenStream::new() };
+    let Some(lifetime) = lifetime(factory) else {
+        return TokenStream::new();
+    };
     let arguments = factory.parameters.iter().map(|parameter| {
         let (field, shared) = (ident(parameter), prefixed("__shared", parameter));
         match parameter.as_str() {
             "hooks" | "trigger" => quote!(&frame.#field),
-            name if factories.iter().any(|it| it.kind.is_scoped() && it.name == name) => {
+            name if factories
+                .iter()
+                .any(|it| it.kind.is_scoped() && it.name == name) =>
+            {
                 quote!(self.#shared().await?)
             }
             _ => quote!(&self.__singletons.#field),
@@ -41,10 +46,13 @@ pub(super) fn accessor(factory: &Factory, factories: &[&Factory]) -> TokenStream
 }
 
 pub(super) fn make_eager(factories: &[&Factory]) -> TokenStream {
-    let reads = factories.iter().filter(|factory| factory.eager).filter_map(|factory| {
-        let (cfg, name, own) = (&factory.cfg, ident(&factory.name), lifetime(factory)?);
-        Some(quote!(#cfg if lifetime == #own { self.#name().await?; }))
-    });
+    let reads = factories
+        .iter()
+        .filter(|factory| factory.eager)
+        .filter_map(|factory| {
+            let (cfg, name, own) = (&factory.cfg, ident(&factory.name), lifetime(factory)?);
+            Some(quote!(#cfg if lifetime == #own { self.#name().await?; }))
+        });
     reads.collect()
 }
 

@@ -31,7 +31,10 @@ pub(super) fn parse_breaker(breaker: &ParseNestedMeta) -> Result<Breaker> {
             _ => Err(unknown(&option, &["failures", "max"])),
         })?;
     }
-    Ok(Breaker { failures: failures.unwrap_or(5), max: max.unwrap_or(Duration::from_secs(30)) })
+    Ok(Breaker {
+        failures: failures.unwrap_or(5),
+        max: max.unwrap_or(Duration::from_secs(30)),
+    })
 }
 
 pub(super) fn parse_rate(rate: &ParseNestedMeta) -> Result<Rate> {
@@ -51,7 +54,10 @@ pub(super) fn parse_rate(rate: &ParseNestedMeta) -> Result<Rate> {
 fn parse_starts(option: &ParseNestedMeta, per_replica: bool) -> Result<Rate> {
     const HINT: &str = "a rate is a whole number above zero for each second, minute or hour, in \
         quotes: \"10/s\", \"600/m\", \"5/h\"";
-    let text: LitStr = option.value()?.parse().map_err(|error| Error::new(error.span(), HINT))?;
+    let text: LitStr = option
+        .value()?
+        .parse()
+        .map_err(|error| Error::new(error.span(), HINT))?;
     let parse = |written: String| {
         let (starts, unit) = written.split_once('/')?;
         let seconds = match unit.trim() {
@@ -61,7 +67,12 @@ fn parse_starts(option: &ParseNestedMeta, per_replica: bool) -> Result<Rate> {
             _ => return None,
         };
         let starts = starts.trim().parse().ok().filter(|starts| *starts > 0)?;
-        Some(Rate { starts, period: Duration::from_secs(seconds), per_replica, span: text.span() })
+        Some(Rate {
+            starts,
+            period: Duration::from_secs(seconds),
+            per_replica,
+            span: text.span(),
+        })
     };
     parse(text.value()).ok_or_else(|| Error::new(text.span(), HINT))
 }

@@ -37,11 +37,21 @@ fn register(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
     let buses = scan::buses().ok_or_else(|| Error::new(Span::call_site(), NOT_AN_APPLICATION))?;
     let bus_field = bus_field(&options.bus, &buses)?;
 
-    let Options { bus, subscription, max_in_flight, retry, ordered, .. } = &options;
+    let Options {
+        bus,
+        subscription,
+        max_in_flight,
+        retry,
+        ordered,
+        ..
+    } = &options;
     let (channel, pattern) = match &options.channel {
         Channel::Literal(name) => (quote!(#name), false),
         Channel::Pattern(selector) => (quote!(#selector), true),
-        Channel::Typed(path) => (quote_spanned!(path.span()=> __rt::bare_channel(#path)), false),
+        Channel::Typed(path) => (
+            quote_spanned!(path.span()=> __rt::bare_channel(#path)),
+            false,
+        ),
     };
     let function = signature.ident.unraw().to_string();
     let attempts = optional(retry.attempts.map(|attempts| quote!(#attempts)));
@@ -116,7 +126,10 @@ fn register(options: TokenStream, function: &ItemFn) -> Result<TokenStream> {
 
 /// What the AsyncAPI document says of the consumer.
 fn description(function: &ItemFn, payload: &Type) -> TokenStream {
-    let docs = function.attrs.iter().filter(|attribute| attribute.path().is_ident("doc"));
+    let docs = function
+        .attrs
+        .iter()
+        .filter(|attribute| attribute.path().is_ident("doc"));
     let lines = docs.filter_map(|attribute| Some(&attribute.meta.require_name_value().ok()?.value));
     quote! {
         __rt::if_asyncapi!({
@@ -141,7 +154,10 @@ fn bus_field(bus: &LitStr, buses: &[String]) -> Result<Ident> {
         [] => format!("create src/bus/{name}.rs with a `#[bus]` function"),
         _ => scan::suggest(&name, buses),
     };
-    Err(Error::new(bus.span(), format!("there is no bus `{name}` in src/bus/; {hint}")))
+    Err(Error::new(
+        bus.span(),
+        format!("there is no bus `{name}` in src/bus/; {hint}"),
+    ))
 }
 
 struct Handler<'a> {
@@ -169,16 +185,20 @@ impl<'a> Handler<'a> {
         }
         let types = signature.inputs.iter().map(|input| match input {
             FnArg::Typed(typed) => Ok(&*typed.ty),
-            FnArg::Receiver(_) => {
-                Err(Error::new_spanned(input, "a handler is a free function: remove `self`"))
-            }
+            FnArg::Receiver(_) => Err(Error::new_spanned(
+                input,
+                "a handler is a free function: remove `self`",
+            )),
         });
         let types = types.collect::<Result<Vec<_>>>()?;
         let Some((&payload, context)) = types.split_first() else {
             return Err(Error::new(signature.paren_token.span.join(), SHAPE));
         };
         if matches!(payload, Type::Reference(_)) {
-            return Err(Error::new_spanned(payload, format!("{SHAPE}; take the payload by value")));
+            return Err(Error::new_spanned(
+                payload,
+                format!("{SHAPE}; take the payload by value"),
+            ));
         }
         let not_a_list = || {
             Error::new_spanned(
@@ -186,22 +206,31 @@ impl<'a> Handler<'a> {
                 "a batch handler takes `Vec<T>`, then optionally `&Ctx` and `&[Message]`",
             )
         };
-        let payload =
-            if is_batch { first_argument(payload, "Vec").ok_or_else(not_a_list)? } else { payload };
+        let payload = if is_batch {
+            first_argument(payload, "Vec").ok_or_else(not_a_list)?
+        } else {
+            payload
+        };
         let misplaced = context
             .iter()
             .enumerate()
             .find(|(index, ty)| *index > 1 || !matches!(ty, Type::Reference(_)));
         match misplaced {
             Some((_, ty)) => Err(Error::new_spanned(ty, SHAPE)),
-            None => Ok(Self { signature, payload, context: context.to_vec() }),
+            None => Ok(Self {
+                signature,
+                payload,
+                context: context.to_vec(),
+            }),
         }
     }
 
     /// The static that holds the compiled schema, and the expression that says what is wrong with it.
     fn schema(&self, validate: Option<&Validate>) -> (TokenStream, TokenStream) {
         let none = quote!(::core::option::Option::None);
-        let Some(&Validate::Schema(span)) = validate else { return (TokenStream::new(), none) };
+        let Some(&Validate::Schema(span)) = validate else {
+            return (TokenStream::new(), none);
+        };
         let hint = "`validate` needs a feature: add `features = [\"validate\"]` to clove-runtime in Cargo.toml";
         let (missing, payload) = (Error::new(span, hint).into_compile_error(), self.payload);
         let schema = quote! {
@@ -210,7 +239,10 @@ impl<'a> Handler<'a> {
                     ::std::sync::LazyLock::new(__rt::Schema::of::<#payload>);
             } else { #missing });
         };
-        (schema, quote!(__rt::if_validate!({ __SCHEMA.flaw() } else { #none })))
+        (
+            schema,
+            quote!(__rt::if_validate!({ __SCHEMA.flaw() } else { #none })),
+        )
     }
 
     /// Statements that leave the checked payload in `__payload`.
@@ -251,9 +283,14 @@ impl<'a> Handler<'a> {
 }
 
 fn refers_to(ty: &Type, name: &str) -> bool {
-    let Type::Reference(reference) = ty else { return false };
-    let target =
-        if let Type::Slice(slice) = &*reference.elem { &slice.elem } else { &reference.elem };
+    let Type::Reference(reference) = ty else {
+        return false;
+    };
+    let target = if let Type::Slice(slice) = &*reference.elem {
+        &slice.elem
+    } else {
+        &reference.elem
+    };
     matches!(&**target, Type::Path(path) if path.path.segments.last().is_some_and(|last| last.ident == name))
 }
 
@@ -262,7 +299,14 @@ fn here(tokens: &impl Spanned) -> Span {
     tokens.span().resolved_at(Span::call_site())
 }
 
-fn backoff(&Backoff { base, factor, max, jitter }: &Backoff) -> TokenStream {
+fn backoff(
+    &Backoff {
+        base,
+        factor,
+        max,
+        jitter,
+    }: &Backoff,
+) -> TokenStream {
     let (base, max) = (duration(base), duration(max));
     quote!(__rt::Backoff { base: #base, factor: #factor, max: #max, jitter: #jitter })
 }
@@ -272,7 +316,14 @@ fn breaker(&Breaker { failures, max }: &Breaker) -> TokenStream {
     quote!(__rt::BreakerPolicy { failures: #failures, max: #max })
 }
 
-fn rate(&Rate { starts, period, per_replica, .. }: &Rate) -> TokenStream {
+fn rate(
+    &Rate {
+        starts,
+        period,
+        per_replica,
+        ..
+    }: &Rate,
+) -> TokenStream {
     let period = duration(period);
     quote!(__rt::RatePolicy { starts: #starts, period: #period, per_replica: #per_replica })
 }

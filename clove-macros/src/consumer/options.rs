@@ -69,7 +69,11 @@ impl Options {
             "bus" => set(&option, &mut bus, text(option.value()?)?),
             "channel" => set(&option, &mut channel, parse_channel(&option)?),
             "subscription" => set(&option, &mut subscription, text(option.value()?)?),
-            "max_in_flight" => set(&option, &mut max_in_flight, count(&option, u16::MAX.into())?),
+            "max_in_flight" => set(
+                &option,
+                &mut max_in_flight,
+                count(&option, u16::MAX.into())?,
+            ),
             "retry" => set(&option, &mut retry, parse_retry(&option)?),
             "timeout" => set(&option, &mut timeout, duration(&option)?.0),
             "validate" => set(&option, &mut validate, parse_validate(&option)?),
@@ -104,7 +108,11 @@ impl Options {
             channel: channel.ok_or_else(|| missing("channel = \"..\""))?,
             subscription: subscription.ok_or_else(|| missing("subscription = \"..\""))?,
             max_in_flight: max_in_flight.unwrap_or(1),
-            retry: retry.unwrap_or(Retry { attempts: Some(1), within: None, backoff: None }),
+            retry: retry.unwrap_or(Retry {
+                attempts: Some(1),
+                within: None,
+                backoff: None,
+            }),
             timeout,
             validate,
             batch,
@@ -140,7 +148,10 @@ fn parse_channel(option: &ParseNestedMeta) -> Result<Channel> {
         "literal" => text(&inside).map(Channel::Literal),
         other => Err(Error::new_spanned(
             path,
-            format!("unknown form of channel; {}", suggest(other, &["pattern", "literal"])),
+            format!(
+                "unknown form of channel; {}",
+                suggest(other, &["pattern", "literal"])
+            ),
         )),
     }
 }
@@ -151,7 +162,11 @@ fn parse_validate(option: &ParseNestedMeta) -> Result<Validate> {
     }
     let hint =
         "write `validate` alone to enforce the JSON Schema, or `validate = path::to::function`";
-    option.value()?.parse().map(Validate::Function).map_err(|error| Error::new(error.span(), hint))
+    option
+        .value()?
+        .parse()
+        .map(Validate::Function)
+        .map_err(|error| Error::new(error.span(), hint))
 }
 
 fn parse_batch(batch: &ParseNestedMeta) -> Result<(u32, Duration)> {

@@ -30,12 +30,18 @@ pub(super) struct Backoff {
 }
 
 pub(super) fn parse_retry(retry: &ParseNestedMeta) -> Result<Retry> {
-    let mut parsed = Retry { attempts: None, within: None, backoff: None };
-    nested(retry, "retry(attempts = 5)", |option| match name_of(&option).as_str() {
-        "attempts" => set(&option, &mut parsed.attempts, count(&option, u32::MAX)?),
-        "within" => set(&option, &mut parsed.within, duration(&option)?.0),
-        "backoff" => set(&option, &mut parsed.backoff, parse_backoff(&option)?),
-        _ => Err(unknown(&option, &["attempts", "within", "backoff"])),
+    let mut parsed = Retry {
+        attempts: None,
+        within: None,
+        backoff: None,
+    };
+    nested(retry, "retry(attempts = 5)", |option| {
+        match name_of(&option).as_str() {
+            "attempts" => set(&option, &mut parsed.attempts, count(&option, u32::MAX)?),
+            "within" => set(&option, &mut parsed.within, duration(&option)?.0),
+            "backoff" => set(&option, &mut parsed.backoff, parse_backoff(&option)?),
+            _ => Err(unknown(&option, &["attempts", "within", "backoff"])),
+        }
     })?;
     if parsed.within.is_some() {
         parsed.backoff.get_or_insert(PATIENT_BACKOFF);
@@ -48,15 +54,26 @@ pub(super) fn parse_retry(retry: &ParseNestedMeta) -> Result<Retry> {
 
 fn parse_backoff(backoff: &ParseNestedMeta) -> Result<Backoff> {
     let (mut base, mut factor, mut max, mut jitter) = (None, None, None, None);
-    nested(backoff, "backoff(base = \"250ms\")", |option| match name_of(&option).as_str() {
-        "base" => set(&option, &mut base, duration(&option)?),
-        "factor" => set(&option, &mut factor, parse_factor(&option)?),
-        "max" => set(&option, &mut max, duration(&option)?),
-        "jitter" => set(&option, &mut jitter, option.value()?.parse::<LitBool>()?.value),
-        _ => Err(unknown(&option, &["base", "factor", "max", "jitter"])),
-    })?;
+    nested(
+        backoff,
+        "backoff(base = \"250ms\")",
+        |option| match name_of(&option).as_str() {
+            "base" => set(&option, &mut base, duration(&option)?),
+            "factor" => set(&option, &mut factor, parse_factor(&option)?),
+            "max" => set(&option, &mut max, duration(&option)?),
+            "jitter" => set(
+                &option,
+                &mut jitter,
+                option.value()?.parse::<LitBool>()?.value,
+            ),
+            _ => Err(unknown(&option, &["base", "factor", "max", "jitter"])),
+        },
+    )?;
     let no_base = || {
-        Error::new_spanned(&backoff.path, "`backoff` needs a first delay: add `base = \"250ms\"`")
+        Error::new_spanned(
+            &backoff.path,
+            "`backoff` needs a first delay: add `base = \"250ms\"`",
+        )
     };
     let (base, base_span) = base.ok_or_else(no_base)?;
     let max = match max {
@@ -71,7 +88,12 @@ fn parse_backoff(backoff: &ParseNestedMeta) -> Result<Backoff> {
         }
         max => max.map_or(DEFAULT_MAX_BACKOFF, |(max, _)| max),
     };
-    Ok(Backoff { base, factor: factor.unwrap_or(2.0), max, jitter: jitter.unwrap_or(true) })
+    Ok(Backoff {
+        base,
+        factor: factor.unwrap_or(2.0),
+        max,
+        jitter: jitter.unwrap_or(true),
+    })
 }
 
 fn parse_factor(option: &ParseNestedMeta) -> Result<f64> {
@@ -83,6 +105,9 @@ fn parse_factor(option: &ParseNestedMeta) -> Result<f64> {
     };
     let valid = factor.filter(|factor| factor.is_finite() && *factor >= 1.0);
     valid.ok_or_else(|| {
-        Error::new_spanned(literal, "`factor` must be a number of at least 1, such as 2")
+        Error::new_spanned(
+            literal,
+            "`factor` must be a number of at least 1, such as 2",
+        )
     })
 }

@@ -21,9 +21,19 @@ pub(super) fn text(input: syn::parse::ParseStream) -> Result<LitStr> {
 }
 
 pub(super) fn count(option: &ParseNestedMeta, most: u32) -> Result<u32> {
-    let hint = format!("`{}` must be a whole number from 1 to {most}", name_of(option));
-    let literal: Lit = option.value()?.parse().map_err(|error| Error::new(error.span(), &hint))?;
-    let count = if let Lit::Int(number) = &literal { number.base10_parse().ok() } else { None };
+    let hint = format!(
+        "`{}` must be a whole number from 1 to {most}",
+        name_of(option)
+    );
+    let literal: Lit = option
+        .value()?
+        .parse()
+        .map_err(|error| Error::new(error.span(), &hint))?;
+    let count = if let Lit::Int(number) = &literal {
+        number.base10_parse().ok()
+    } else {
+        None
+    };
     count
         .filter(|count| (1..=most).contains(count))
         .ok_or_else(|| Error::new_spanned(literal, hint))
@@ -34,12 +44,16 @@ pub(super) fn duration(option: &ParseNestedMeta) -> Result<(Duration, Span)> {
         "`{}` must be a duration above zero and up to 30 days, in quotes with its unit: \"250ms\", \"30s\", \"5m\"",
         name_of(option)
     );
-    let literal: LitStr =
-        option.value()?.parse().map_err(|error| Error::new(error.span(), &hint))?;
+    let literal: LitStr = option
+        .value()?
+        .parse()
+        .map_err(|error| Error::new(error.span(), &hint))?;
     let valid = humantime::parse_duration(&literal.value())
         .ok()
         .filter(|it| !it.is_zero() && *it <= LONGEST_DURATION);
-    valid.map(|duration| (duration, literal.span())).ok_or_else(|| Error::new(literal.span(), hint))
+    valid
+        .map(|duration| (duration, literal.span()))
+        .ok_or_else(|| Error::new(literal.span(), hint))
 }
 
 pub(super) fn nested(
@@ -74,7 +88,10 @@ pub(super) fn name_of(option: &ParseNestedMeta) -> String {
 
 pub(super) fn unknown(option: &ParseNestedMeta, known: &[&str]) -> Error {
     let name = name_of(option);
-    option.error(format!("unknown option `{name}`; {}", suggest(&name, known)))
+    option.error(format!(
+        "unknown option `{name}`; {}",
+        suggest(&name, known)
+    ))
 }
 
 /// Whether the option stands alone, with no value and no list.

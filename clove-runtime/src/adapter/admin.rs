@@ -73,6 +73,9 @@ pub struct Counts {
 impl Counts {
     /// For a subscription that the broker does not have.
     pub fn absent() -> Self {
-        Self { absent: true, ..Self::default() }
+        Self {
+            absent: true,
+            ..Self::default()
+        }
     }
 }

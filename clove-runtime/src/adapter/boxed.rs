@@ -34,7 +34,10 @@ impl BoxBus {
         }
         let inner = wrapped_by(&bus);
         Self {
-            format: inner.as_ref().map(|inner| inner.format.clone()).unwrap_or_default(),
+            format: inner
+                .as_ref()
+                .map(|inner| inner.format.clone())
+                .unwrap_or_default(),
             features: Bus::features(&bus),
             capabilities: bus.capabilities(),
             inner: inner.map(Box::new),
@@ -44,7 +47,9 @@ impl BoxBus {
 
     /// The adapter, or one that it wraps, if that is a `B`.
     pub(crate) fn downcast<B: Bus>(&self) -> Option<&B> {
-        (&*self.adapter as &dyn Any).downcast_ref().or_else(|| self.inner.as_ref()?.downcast())
+        (&*self.adapter as &dyn Any)
+            .downcast_ref()
+            .or_else(|| self.inner.as_ref()?.downcast())
     }
 }
 

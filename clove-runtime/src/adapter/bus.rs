@@ -63,7 +63,9 @@ pub trait Bus: Send + Sync + Sized + 'static {
 
     /// What else the broker can do. Clove asks once, at boot.
     fn features(&self) -> Features {
-        wrapped_by(self).map(|inner| inner.features()).unwrap_or_default()
+        wrapped_by(self)
+            .map(|inner| inner.features())
+            .unwrap_or_default()
     }
 
     /// Refuses a subscription that cannot work on this broker, saying how to fix it. Called at boot

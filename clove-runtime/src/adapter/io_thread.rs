@@ -29,11 +29,16 @@ impl IoThread {
         // With no subscriber yet, the thread follows the global one that is installed later.
         let subscriber =
             Some(dispatcher::get_default(Dispatch::clone)).filter(|it| !it.is::<NoSubscriber>());
-        std::thread::Builder::new().name("clove-io".to_owned()).spawn(move || {
-            let _logging = subscriber.as_ref().map(dispatcher::set_default);
-            let _ = runtime.block_on(stopped);
-        })?;
-        Ok(Self { handle, _stop: stop })
+        std::thread::Builder::new()
+            .name("clove-io".to_owned())
+            .spawn(move || {
+                let _logging = subscriber.as_ref().map(dispatcher::set_default);
+                let _ = runtime.block_on(stopped);
+            })?;
+        Ok(Self {
+            handle,
+            _stop: stop,
+        })
     }
 
     /// The runtime.

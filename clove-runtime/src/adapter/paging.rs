@@ -34,7 +34,9 @@ pub(crate) async fn pass(
                 break;
             };
             // Pages grow only as far as the letters turn out to be small.
-            page_size = (MAX_PAGE_BYTES / largest.max(1)).min(page_size * 4).clamp(1, MAX_PAGE);
+            page_size = (MAX_PAGE_BYTES / largest.max(1))
+                .min(page_size * 4)
+                .clamp(1, MAX_PAGE);
             let mut taken = Vec::new();
             for (position, (subscription, letter)) in page.into_iter().enumerate() {
                 if count < limit && take(&subscription, letter) {

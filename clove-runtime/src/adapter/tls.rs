@@ -39,7 +39,9 @@ impl Tls {
 
     /// The client's certificate and its key.
     pub fn client(&self) -> Option<(&[u8], &[u8])> {
-        self.client.as_ref().map(|(certificate, key)| (&certificate[..], &key[..]))
+        self.client
+            .as_ref()
+            .map(|(certificate, key)| (&certificate[..], &key[..]))
     }
 
     /// The settings for a connection. They use the `rustls` provider that the application has
@@ -72,11 +74,11 @@ impl Tls {
     /// ignore them.
     pub fn refuse_for_own_client(tls: Option<&Self>) -> Result<()> {
         match tls {
-            Some(_) => {
-                Err("`tls(..)` has no effect on the client given to `connect_with`: set up \
+            Some(_) => Err(
+                "`tls(..)` has no effect on the client given to `connect_with`: set up \
                             TLS on that client, or use `connect(url)`"
-                    .into())
-            }
+                    .into(),
+            ),
             None => Ok(()),
         }
     }

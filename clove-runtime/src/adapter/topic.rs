@@ -17,7 +17,9 @@ pub fn topic_matches(pattern: &str, channel: &str) -> bool {
             (Some(">"), Some(_)) if pattern.clone().next().is_none() => return true,
             (Some(wanted), Some(found)) if wanted == "*" || wanted == found => {}
             _ => {
-                let Some((pattern_rest, channel_rest)) = &mut after_hash else { return false };
+                let Some((pattern_rest, channel_rest)) = &mut after_hash else {
+                    return false;
+                };
                 if channel_rest.next().is_none() {
                     return false;
                 }
@@ -49,11 +51,15 @@ mod tests {
     fn agrees_with_the_definition() {
         let mut rng = fastrand::Rng::with_seed(7);
         let mut segments = |choices: &[&'static str]| -> Vec<&str> {
-            (0..rng.usize(1..6)).map(|_| choices[rng.usize(..choices.len())]).collect()
+            (0..rng.usize(1..6))
+                .map(|_| choices[rng.usize(..choices.len())])
+                .collect()
         };
         for _ in 0..20_000 {
-            let (pattern, channel) =
-                (segments(&["a", "b", "", "*", "#", ">"]), segments(&["a", "b", "", "#"]));
+            let (pattern, channel) = (
+                segments(&["a", "b", "", "*", "#", ">"]),
+                segments(&["a", "b", "", "#"]),
+            );
             let expected = by_definition(&pattern, &channel);
             assert_eq!(
                 topic_matches(&pattern.join("."), &channel.join(".")),
@@ -65,6 +71,9 @@ mod tests {
 
     #[test]
     fn many_hashes_finish() {
-        assert!(!topic_matches(&("#.".repeat(200) + "x"), &("a.".repeat(2000) + "y")));
+        assert!(!topic_matches(
+            &("#.".repeat(200) + "x"),
+            &("a.".repeat(2000) + "y")
+        ));
     }
 }

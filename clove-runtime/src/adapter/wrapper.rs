@@ -30,7 +30,10 @@ pub fn reveal<B: Bus + Clone>(bus: &B) {
 
 /// The bus that `wrapper` forwards to, if there is exactly one.
 pub(super) fn wrapped_by<B: Bus>(wrapper: &B) -> Option<BoxBus> {
-    let outer = SEARCH.replace(Some(Search { wrapper: TypeId::of::<B>(), found: Vec::new() }));
+    let outer = SEARCH.replace(Some(Search {
+        wrapper: TypeId::of::<B>(),
+        found: Vec::new(),
+    }));
     wrapper.capabilities();
     let [inner] = SEARCH.replace(outer)?.found.try_into().ok()?;
     Some(inner)

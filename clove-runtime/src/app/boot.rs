@@ -68,9 +68,15 @@ impl Boot {
             return replacement.0;
         }
         let made = catching(factory?).await;
-        let problem =
-            |error| Problem::new(format!("`{name}` could not be created: {error}"), [location]);
-        made.map(Arc::new).map_err(|error| self.problems.push(problem(error))).ok()
+        let problem = |error| {
+            Problem::new(
+                format!("`{name}` could not be created: {error}"),
+                [location],
+            )
+        };
+        made.map(Arc::new)
+            .map_err(|error| self.problems.push(problem(error)))
+            .ok()
     }
 
     /// Connects a bus.
@@ -86,12 +92,22 @@ impl Boot {
             None => catching(factory?).await,
         };
         let problem = |error| {
-            Problem::new(format!("The bus `{name}` could not connect: {error}"), [location])
+            Problem::new(
+                format!("The bus `{name}` could not connect: {error}"),
+                [location],
+            )
         };
-        let bus = made.map_err(|error| self.problems.push(problem(error))).ok()?;
+        let bus = made
+            .map_err(|error| self.problems.push(problem(error)))
+            .ok()?;
         let closing = bus.clone();
-        self.bus_hooks.on_destroy(|| async move { closing.close().await });
-        self.buses.push(Connected { name, location, bus: bus.clone() });
+        self.bus_hooks
+            .on_destroy(|| async move { closing.close().await });
+        self.buses.push(Connected {
+            name,
+            location,
+            bus: bus.clone(),
+        });
         Some(Publisher::new(name, bus))
     }
 

@@ -60,13 +60,17 @@ impl<C: Application> AppBuilder<C> {
     /// Runs only these consumers, each given by its display name (`billing/order_created`) or by a
     /// folder (`billing`). A name that matches nothing fails the boot.
     pub fn only(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.selection.only.extend(names.into_iter().map(Into::into));
+        self.selection
+            .only
+            .extend(names.into_iter().map(Into::into));
         self
     }
 
     /// Leaves out these consumers, named as for [`only`](Self::only).
     pub fn except(mut self, names: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.selection.except.extend(names.into_iter().map(Into::into));
+        self.selection
+            .except
+            .extend(names.into_iter().map(Into::into));
         self
     }
 
@@ -105,7 +109,12 @@ impl<C: Application> AppBuilder<C> {
 
     #[cfg(feature = "cli")]
     pub(crate) fn for_admin(self, checks: bool) -> Self {
-        Self { tasks: Vec::new(), start_consumers: false, checks, ..self }
+        Self {
+            tasks: Vec::new(),
+            start_consumers: false,
+            checks,
+            ..self
+        }
     }
 
     /// Connects every bus, checks every consumer, and only then subscribes. If it fails, whatever it
@@ -124,7 +133,10 @@ impl<C: Application> AppBuilder<C> {
             ctx = C::boot(self.overrides, &mut boot) => Some(ctx),
             () = interrupted => None,
         };
-        boot.problems.extend(made.is_none().then(|| Problem::new("A signal ended the boot.", [])));
+        boot.problems.extend(
+            made.is_none()
+                .then(|| Problem::new("A signal ended the boot.", [])),
+        );
         let ctx = made.flatten();
         let mut planned = plan::consumers::<C>();
         let mut problems = std::mem::take(&mut boot.problems);
@@ -134,11 +146,15 @@ impl<C: Application> AppBuilder<C> {
             problems.extend(plan::check(&planned, &boot));
         }
         let Some(ctx) = ctx.filter(|_| problems.is_empty()) else {
-            boot.tear_down(Instant::now() + self.drain_timeout + super::TEARDOWN_GRACE).await;
+            boot.tear_down(Instant::now() + self.drain_timeout + super::TEARDOWN_GRACE)
+                .await;
             return Err(BootError::new(problems));
         };
 
-        let members = planned.iter().filter_map(|planned| member(planned, &ctx, &boot)).collect();
+        let members = planned
+            .iter()
+            .filter_map(|planned| member(planned, &ctx, &boot))
+            .collect();
         let app = App::new(ctx, boot, members, self.drain_timeout);
         if let Err(error) = app.launch(self.tasks, self.start_consumers).await {
             app.shutdown().await;
@@ -151,7 +167,10 @@ impl<C: Application> AppBuilder<C> {
     /// with exit code 130.
     pub async fn run(self) -> Result<(), BootError> {
         let mut signals = Signals::listen().map_err(|error| {
-            BootError::new(vec![Problem::new(format!("Signals cannot be caught: {error}"), [])])
+            BootError::new(vec![Problem::new(
+                format!("Signals cannot be caught: {error}"),
+                [],
+            )])
         })?;
         let app = self.start_unless(signals.next()).await?;
         tokio::select! {
@@ -167,15 +186,22 @@ impl<C: Application> AppBuilder<C> {
                 std::process::exit(130);
             }
         }
-        app.shared.boot.fatal.get().map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
+        app.shared
+            .boot
+            .fatal
+            .get()
+            .map_or(Ok(()), |failure| Err(BootError::after_start(failure)))
     }
 }
 
 fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<Member> {
     let registration = planned.registration;
     let connected = boot.connected(registration.bus)?;
-    let handler =
-        Registered { registration, ctx: ctx.clone(), format: connected.bus.format.clone() };
+    let handler = Registered {
+        registration,
+        ctx: ctx.clone(),
+        format: connected.bus.format.clone(),
+    };
     let labels = Labels {
         name: planned.name,
         bus: connected.name,
@@ -194,5 +220,9 @@ fn member<C: Application>(planned: &Planned<C>, ctx: &C, boot: &Boot) -> Option<
         ..Consumer::new(labels, connected.bus.capabilities().retries, handler)
     };
     let files = [planned.location, connected.location];
-    Some(Member { consumer: Arc::new(consumer), bus: connected.bus.clone(), files })
+    Some(Member {
+        consumer: Arc::new(consumer),
+        bus: connected.bus.clone(),
+        files,
+    })
 }

@@ -79,7 +79,9 @@ impl<'a> DeadLetters<'a> {
 
     /// Those whose own id, or whose message's id, is one of these.
     pub fn ids(mut self, ids: impl IntoIterator<Item: Into<String>>) -> Self {
-        self.ids.get_or_insert_default().extend(ids.into_iter().map(Into::into));
+        self.ids
+            .get_or_insert_default()
+            .extend(ids.into_iter().map(Into::into));
         self
     }
 
@@ -105,7 +107,10 @@ impl<'a> DeadLetters<'a> {
     /// Calls `each` with every one, and returns how many there were.
     pub async fn for_each(self, mut each: impl FnMut(DeadLetter) + Send) -> Result<u64> {
         let mut decoded = |letter: DeadLetter, member: &Member| {
-            each(DeadLetter { payload: member.bus.format.view(&letter.body), ..letter });
+            each(DeadLetter {
+                payload: member.bus.format.view(&letter.body),
+                ..letter
+            });
         };
         self.visit(Action::Keep, &mut decoded).await
     }
@@ -127,13 +132,21 @@ impl<'a> DeadLetters<'a> {
     }
 
     fn members(&self) -> Result<Vec<&'a Member>> {
-        if let Some(name) = self.bus.as_ref().filter(|name| self.app.boot.connected(name).is_none())
+        if let Some(name) = self
+            .bus
+            .as_ref()
+            .filter(|name| self.app.boot.connected(name).is_none())
         {
             return Err(self.app.no_such_bus(name).into());
         }
         let wanted = |Member { consumer, .. }: &&Member| {
-            self.bus.as_ref().is_none_or(|bus| bus == consumer.labels.bus)
-                && self.consumer.as_ref().is_none_or(|name| selects(name, consumer.labels.name))
+            self.bus
+                .as_ref()
+                .is_none_or(|bus| bus == consumer.labels.bus)
+                && self
+                    .consumer
+                    .as_ref()
+                    .is_none_or(|name| selects(name, consumer.labels.name))
         };
         let members: Vec<_> = self.app.members.iter().filter(wanted).collect();
         match &self.consumer {
@@ -144,9 +157,15 @@ impl<'a> DeadLetters<'a> {
 
     fn matches(&self, letter: &DeadLetter) -> bool {
         let has_id = |ids: &HashSet<String>| {
-            letter.message_id.iter().chain([&letter.id]).any(|id| ids.contains(id))
+            letter
+                .message_id
+                .iter()
+                .chain([&letter.id])
+                .any(|id| ids.contains(id))
         };
-        self.reason.as_ref().is_none_or(|text| letter.reason.contains(text))
+        self.reason
+            .as_ref()
+            .is_none_or(|text| letter.reason.contains(text))
             && self.since.is_none_or(|time| letter.dead_at >= time)
             && self.until.is_none_or(|time| letter.dead_at < time)
             && self.ids.as_ref().is_none_or(has_id)
@@ -160,9 +179,15 @@ impl<'a> DeadLetters<'a> {
         let members = self.members()?;
         let mut count = 0;
         for connected in &self.app.boot.buses {
-            let Connected { name, location, bus } = connected;
-            let on_bus: Vec<_> =
-                members.iter().filter(|it| it.consumer.labels.bus == *name).collect();
+            let Connected {
+                name,
+                location,
+                bus,
+            } = connected;
+            let on_bus: Vec<_> = members
+                .iter()
+                .filter(|it| it.consumer.labels.bus == *name)
+                .collect();
             // A bus that never redelivers keeps no message, dead or alive.
             if on_bus.is_empty()
                 || (bus.features.admin.is_none() && bus.capabilities().retries == Retries::None)
@@ -172,13 +197,18 @@ impl<'a> DeadLetters<'a> {
             let admin = bus.features.admin.as_deref().ok_or_else(|| {
                 format!("the bus `{name}` ({location}) cannot list dead letters: its adapter has no `Admin`")
             })?;
-            let subscriptions: Vec<_> =
-                on_bus.iter().map(|it| it.consumer.labels.subscription).collect();
+            let subscriptions: Vec<_> = on_bus
+                .iter()
+                .map(|it| it.consumer.labels.subscription)
+                .collect();
             let limit = self.limit.unwrap_or(u64::MAX) - count;
             let take = |subscription: &Subscription, mut letter: DeadLetter| {
-                let member =
-                    on_bus.iter().find(|it| it.consumer.labels.subscription.is_same(subscription));
-                let Some(member) = member.filter(|_| self.matches(&letter)) else { return false };
+                let member = on_bus
+                    .iter()
+                    .find(|it| it.consumer.labels.subscription.is_same(subscription));
+                let Some(member) = member.filter(|_| self.matches(&letter)) else {
+                    return false;
+                };
                 letter.bus = (*name).to_owned();
                 letter.consumer = member.consumer.labels.name.to_owned();
                 if let Some(progress) = &mut self.progress {

@@ -22,7 +22,11 @@ impl<C> App<C> {
     where
         T: Encode + Sync + ?Sized,
     {
-        Dispatch::new(&self.shared, channel.name(), Box::new(|format| format.encode(payload)))
+        Dispatch::new(
+            &self.shared,
+            channel.name(),
+            Box::new(|format| format.encode(payload)),
+        )
     }
 
     /// Like [`dispatch`](Self::dispatch), for a body as another producer might write it.
@@ -42,7 +46,11 @@ impl<C> App<C> {
     pub fn dead(&self, bus: &str) -> Result<Vec<DeadLetter>, HarnessError> {
         let (memory, format) = self.memory(bus)?;
         let named = |(subscription, letter): (Subscription, DeadLetter)| {
-            let mut consumers = self.shared.members.iter().map(|member| member.consumer.labels);
+            let mut consumers = self
+                .shared
+                .members
+                .iter()
+                .map(|member| member.consumer.labels);
             let consumer =
                 consumers.find(|it| it.bus == bus && it.subscription.is_same(&subscription));
             DeadLetter {
@@ -140,7 +148,9 @@ impl<'a> Dispatch<'a> {
 
     fn reaches(&self, member: &Member) -> bool {
         let consumer = &member.consumer;
-        self.bus.as_ref().is_none_or(|name| name == consumer.labels.bus)
+        self.bus
+            .as_ref()
+            .is_none_or(|name| name == consumer.labels.bus)
             && self
                 .subscription
                 .as_ref()
@@ -149,24 +159,37 @@ impl<'a> Dispatch<'a> {
     }
 
     fn target(&self) -> Result<&'a Member, HarnessError> {
-        let matching: Vec<_> =
-            self.app.members.iter().filter(|member| self.reaches(member)).collect();
+        let matching: Vec<_> = self
+            .app
+            .members
+            .iter()
+            .filter(|member| self.reaches(member))
+            .collect();
         let (problem, listed) = match matching[..] {
             [only] => return Ok(only),
-            [] => ("no consumer matches; these exist", self.app.members.iter().collect()),
+            [] => (
+                "no consumer matches; these exist",
+                self.app.members.iter().collect(),
+            ),
             _ => (
                 "several consumers match; choose one with `.subscription(..)` or `.bus(..)`",
                 matching,
             ),
         };
-        let lines = listed.iter().map(|Member { consumer, files: [file, _], .. }| {
-            let (bus, channel, name) = (
-                consumer.labels.bus,
-                consumer.labels.subscription.channel,
-                consumer.labels.subscription.name,
-            );
-            format!("\n  {file}: bus `{bus}`, channel {channel:?}, subscription {name:?}")
-        });
+        let lines = listed.iter().map(
+            |Member {
+                 consumer,
+                 files: [file, _],
+                 ..
+             }| {
+                let (bus, channel, name) = (
+                    consumer.labels.bus,
+                    consumer.labels.subscription.channel,
+                    consumer.labels.subscription.name,
+                );
+                format!("\n  {file}: bus `{bus}`, channel {channel:?}, subscription {name:?}")
+            },
+        );
         Err(HarnessError(format!(
             "cannot dispatch to {:?}: {problem}:{}",
             self.channel,
@@ -193,7 +216,10 @@ impl<'a> IntoFuture for Dispatch<'a> {
             let message = message.with_failures(failures);
             Ok(match consumer.batch {
                 None => consumer.deliver(&message, |_| false).await,
-                Some(_) => consumer.deliver_batch(&[message], |_| false).await.remove(0),
+                Some(_) => consumer
+                    .deliver_batch(&[message], |_| false)
+                    .await
+                    .remove(0),
             })
         })
     }

@@ -110,7 +110,10 @@ impl Member {
 
     fn cannot_subscribe(&self, error: &Error) -> Problem {
         let Labels { name, bus, .. } = self.consumer.labels;
-        Problem::new(format!("`{name}` cannot subscribe on the bus `{bus}`: {error}"), self.files)
+        Problem::new(
+            format!("`{name}` cannot subscribe on the bus `{bus}`: {error}"),
+            self.files,
+        )
     }
 }
 
@@ -125,15 +128,26 @@ impl<C: Clone> App<C> {
             running: Mutex::default(),
             stopping: CancellationToken::new(),
         };
-        Self { ctx, shared: Arc::new(shared) }
+        Self {
+            ctx,
+            shared: Arc::new(shared),
+        }
     }
 
     /// Tasks get ready first, so that a port in use fails the boot before any message is taken.
     async fn launch(&self, tasks: Vec<Task<C>>, start_consumers: bool) -> Result<(), BootError> {
         let mut ready = Vec::new();
-        for Task { name, prepare, outlasts_drain } in tasks {
+        for Task {
+            name,
+            prepare,
+            outlasts_drain,
+        } in tasks
+        {
             let failed = |error| {
-                BootError::new(vec![Problem::new(format!("`{name}` cannot start: {error}"), [])])
+                BootError::new(vec![Problem::new(
+                    format!("`{name}` cannot start: {error}"),
+                    [],
+                )])
             };
             let work = catching(prepare(self.clone())).await.map_err(failed)?;
             ready.push((name, outlasts_drain, work));
@@ -156,7 +170,12 @@ impl<C: Clone> App<C> {
     pub fn health(&self) -> Vec<Health> {
         match self.shared.running() {
             Some(group) => group.health(),
-            None => self.shared.members.iter().map(|member| member.consumer.status.row()).collect(),
+            None => self
+                .shared
+                .members
+                .iter()
+                .map(|member| member.consumer.status.row())
+                .collect(),
         }
     }
 
@@ -215,15 +234,25 @@ impl<C> App<C> {
     pub(crate) async fn inspect_brokers(&self) -> Result<(), BootError> {
         let mut problems = Vec::new();
         for member in &self.shared.members {
-            let Some(admin) = &member.bus.features.admin else { continue };
+            let Some(admin) = &member.bus.features.admin else {
+                continue;
+            };
             let inspected = catching(admin.inspect(&member.consumer.labels.subscription)).await;
             problems.extend(inspected.err().map(|error| member.cannot_subscribe(&error)));
         }
-        if problems.is_empty() { Ok(()) } else { Err(BootError::new(problems)) }
+        if problems.is_empty() {
+            Ok(())
+        } else {
+            Err(BootError::new(problems))
+        }
     }
 
     pub(crate) fn has_only_memory_buses(&self) -> bool {
-        self.shared.boot.buses.iter().all(|it| it.bus.downcast::<crate::MemoryBus>().is_some())
+        self.shared
+            .boot
+            .buses
+            .iter()
+            .all(|it| it.bus.downcast::<crate::MemoryBus>().is_some())
     }
 
     pub(crate) fn consumes(&self, bus: &str, channel: &str) -> bool {
@@ -235,12 +264,18 @@ impl<C> App<C> {
 
     /// Whether the bus has no codec of its own.
     pub(crate) fn speaks_json(&self, bus: &str) -> bool {
-        self.shared.boot.connected(bus).is_some_and(|it| it.bus.format.codec.is_none())
+        self.shared
+            .boot
+            .connected(bus)
+            .is_some_and(|it| it.bus.format.codec.is_none())
     }
 
     pub(crate) fn publisher(&self, name: &str) -> Result<crate::Publisher, String> {
-        let connected =
-            self.shared.boot.connected(name).ok_or_else(|| self.shared.no_such_bus(name))?;
+        let connected = self
+            .shared
+            .boot
+            .connected(name)
+            .ok_or_else(|| self.shared.no_such_bus(name))?;
         Ok(crate::Publisher::new(connected.name, connected.bus.clone()))
     }
 }
@@ -251,13 +286,23 @@ impl Shared {
     }
 
     fn no_such_consumer(&self, name: &str) -> String {
-        let names: Vec<_> = self.members.iter().map(|member| member.consumer.labels.name).collect();
-        format!("no consumer or folder is called `{name}`; choose from: {}", names.join(", "))
+        let names: Vec<_> = self
+            .members
+            .iter()
+            .map(|member| member.consumer.labels.name)
+            .collect();
+        format!(
+            "no consumer or folder is called `{name}`; choose from: {}",
+            names.join(", ")
+        )
     }
 
     fn no_such_bus(&self, name: &str) -> String {
         let names: Vec<_> = self.boot.buses.iter().map(|bus| bus.name).collect();
-        format!("there is no bus `{name}`; the buses are: {}", names.join(", "))
+        format!(
+            "there is no bus `{name}`; the buses are: {}",
+            names.join(", ")
+        )
     }
 
     async fn start_consumers(&self) -> Result<(), BootError> {
@@ -289,7 +334,12 @@ impl Shared {
             return Err(BootError::new(problems));
         }
         let running = sources.into_iter().map(|(source, consumer)| {
-            let Labels { name, bus, subscription, .. } = consumer.labels;
+            let Labels {
+                name,
+                bus,
+                subscription,
+                ..
+            } = consumer.labels;
             tracing::info!(
                 consumer = name,
                 bus,
@@ -332,6 +382,8 @@ impl Shared {
 
 impl<C: Clone> fmt::Debug for App<C> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("App").field("health", &self.health()).finish_non_exhaustive()
+        f.debug_struct("App")
+            .field("health", &self.health())
+            .finish_non_exhaustive()
     }
 }

@@ -23,8 +23,21 @@ impl<C> App<C> {
     async fn set_paused(&self, name: &str, is_paused: bool) -> Result<()> {
         // Every one is checked first, so that a folder is not left half paused by a mistake.
         let mut chosen = Vec::new();
-        for (index, Member { consumer, bus, files }) in self.shared.members.iter().enumerate() {
-            let Labels { name: consumer, bus: bus_name, subscription, .. } = &consumer.labels;
+        for (
+            index,
+            Member {
+                consumer,
+                bus,
+                files,
+            },
+        ) in self.shared.members.iter().enumerate()
+        {
+            let Labels {
+                name: consumer,
+                bus: bus_name,
+                subscription,
+                ..
+            } = &consumer.labels;
             if selects(name, consumer) {
                 let admin = bus.features.admin.as_ref().filter(|_| bus.features.pause);
                 let admin = admin.ok_or_else(|| {

@@ -21,7 +21,9 @@ pub(crate) struct Planned<C: 'static> {
 pub(crate) fn consumers<C: Application>() -> Vec<Planned<C>> {
     let registrations = C::registrations();
     let mut per_module = BTreeMap::<_, usize>::new();
-    registrations.iter().for_each(|it| *per_module.entry(it.module).or_default() += 1);
+    registrations
+        .iter()
+        .for_each(|it| *per_module.entry(it.module).or_default() += 1);
 
     let plan = |&registration: &&'static Registration<C>| {
         let path = registration.module.replace("r#", "");
@@ -36,7 +38,12 @@ pub(crate) fn consumers<C: Application>() -> Vec<Planned<C>> {
             line: registration.line,
         };
         let name = registration.name.get_or_init(|| name.join("/"));
-        Planned { registration, name, location, siblings: &[] }
+        Planned {
+            registration,
+            name,
+            location,
+            siblings: &[],
+        }
     };
     let mut planned: Vec<_> = registrations.iter().map(plan).collect();
     planned.sort_by_key(|it| (it.location, it.name));
@@ -76,8 +83,12 @@ pub(super) fn check<C>(consumers: &[Planned<C>], boot: &Boot) -> Vec<Problem> {
         }
         if let Some(bus) = boot.connected(bus) {
             let files = [consumer.location, bus.location];
-            problems
-                .extend(consumer.mismatches(bus).into_iter().map(|text| Problem::new(text, files)));
+            problems.extend(
+                consumer
+                    .mismatches(bus)
+                    .into_iter()
+                    .map(|text| Problem::new(text, files)),
+            );
         }
     }
     problems
@@ -86,8 +97,16 @@ pub(super) fn check<C>(consumers: &[Planned<C>], boot: &Boot) -> Vec<Problem> {
 pub(super) fn duplicates<C>(consumers: &[Planned<C>]) -> Vec<Problem> {
     let (mut problems, mut triples) = (Vec::new(), BTreeMap::<_, Vec<Location>>::new());
     for consumer in consumers {
-        let Registration { bus, channel, subscription, .. } = *consumer.registration;
-        triples.entry((bus, channel, subscription)).or_default().push(consumer.location);
+        let Registration {
+            bus,
+            channel,
+            subscription,
+            ..
+        } = *consumer.registration;
+        triples
+            .entry((bus, channel, subscription))
+            .or_default()
+            .push(consumer.location);
     }
     for ((bus, channel, subscription), files) in
         triples.into_iter().filter(|(_, files)| files.len() > 1)
@@ -121,7 +140,14 @@ impl<C> Planned<C> {
         let bus = connected.name;
         let capabilities = connected.bus.capabilities();
         let features = &connected.bus.features;
-        let Registration { retry, pattern, channel, ordered, breaker, .. } = *self.registration;
+        let Registration {
+            retry,
+            pattern,
+            channel,
+            ordered,
+            breaker,
+            ..
+        } = *self.registration;
         let mut found = Vec::new();
         match capabilities.retries {
             Retries::None if retry.retries() => found.push(format!(
@@ -159,7 +185,9 @@ impl<C> Planned<C> {
                  Write a consumer for each channel, or use a bus with patterns."
             ));
         } else if let Err(error) = connected.bus.check(&self.subscription()) {
-            found.push(format!("`{consumer}` cannot subscribe on the bus `{bus}`: {error}"));
+            found.push(format!(
+                "`{consumer}` cannot subscribe on the bus `{bus}`: {error}"
+            ));
         }
         found
     }

@@ -98,8 +98,12 @@ impl<C: Application> Handler for Registered<C> {
         scope: Option<(Trigger, Hooks)>,
     ) -> BoxFuture<'a, Result<()>> {
         let run = self.registration.run;
-        let Some((trigger, hooks)) = scope else { return run(&self.ctx, input, &self.format) };
-        let ctx = self.ctx.with_scopes(self.ctx.scopes().open(Lifetime::Request, trigger, hooks));
+        let Some((trigger, hooks)) = scope else {
+            return run(&self.ctx, input, &self.format);
+        };
+        let ctx = self
+            .ctx
+            .with_scopes(self.ctx.scopes().open(Lifetime::Request, trigger, hooks));
         Box::pin(async move {
             ctx.make_eager(Lifetime::Request).await?;
             run(&ctx, input, &self.format).await

@@ -31,7 +31,10 @@ pub struct Problem {
 
 impl Problem {
     pub(crate) fn new(message: impl AsRef<str>, files: impl Into<Vec<Location>>) -> Self {
-        Self { message: text::bounded(message.as_ref()), files: files.into() }
+        Self {
+            message: text::bounded(message.as_ref()),
+            files: files.into(),
+        }
     }
 }
 
@@ -43,11 +46,17 @@ pub struct BootError {
 
 impl BootError {
     pub(crate) fn new(problems: Vec<Problem>) -> Self {
-        Self { heading: "Clove cannot start", problems }
+        Self {
+            heading: "Clove cannot start",
+            problems,
+        }
     }
 
     pub(crate) fn after_start(failure: String) -> Self {
-        Self { heading: "Clove has stopped", problems: vec![Problem::new(failure, [])] }
+        Self {
+            heading: "Clove has stopped",
+            problems: vec![Problem::new(failure, [])],
+        }
     }
 
     /// The problems. There is at least one.
@@ -59,7 +68,12 @@ impl BootError {
 impl fmt::Display for BootError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let plural = if self.problems.len() == 1 { "" } else { "s" };
-        write!(f, "{}: {} problem{plural}", self.heading, self.problems.len())?;
+        write!(
+            f,
+            "{}: {} problem{plural}",
+            self.heading,
+            self.problems.len()
+        )?;
         for (index, problem) in self.problems.iter().enumerate() {
             write!(f, "\n\n{}. {}", index + 1, problem.message)?;
             for file in &problem.files {

@@ -37,8 +37,9 @@ impl Selection {
                 names.join(", ")
             )
         };
-        let mut problems: Vec<_> =
-            unknown.map(|selector| Problem::new(describe(selector), [])).collect();
+        let mut problems: Vec<_> = unknown
+            .map(|selector| Problem::new(describe(selector), []))
+            .collect();
         if problems.is_empty() && consumers.is_empty() && !self.only.is_empty() {
             problems.push(Problem::new(
                 "`except` removes every consumer that `only` names: change one of them.",

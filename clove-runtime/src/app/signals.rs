@@ -13,7 +13,10 @@ pub(super) struct Signals {
 impl Signals {
     pub(super) fn listen() -> std::io::Result<Self> {
         #[cfg(unix)]
-        let kinds = vec![signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?];
+        let kinds = vec![
+            signal(SignalKind::interrupt())?,
+            signal(SignalKind::terminate())?,
+        ];
         #[cfg(windows)]
         let kinds = vec![ctrl_c()?];
         Ok(Self { kinds, received: 0 })

@@ -29,7 +29,9 @@ impl<C> App<C> {
     pub async fn status(&self) -> Result<Vec<SubscriptionStatus>> {
         let mut rows = Vec::new();
         for Member { consumer, bus, .. } in &self.shared.members {
-            let Labels { name, subscription, .. } = consumer.labels;
+            let Labels {
+                name, subscription, ..
+            } = consumer.labels;
             let counts = match &bus.features.admin {
                 Some(admin) => admin.counts(&subscription).await?,
                 None => Counts::default(),

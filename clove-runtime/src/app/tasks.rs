@@ -29,7 +29,11 @@ pub(super) struct Tasks {
 
 impl Tasks {
     pub(super) fn new(fatal: Fatal) -> Self {
-        Self { drained: Mutex::default(), lasting: Mutex::default(), fatal }
+        Self {
+            drained: Mutex::default(),
+            lasting: Mutex::default(),
+            fatal,
+        }
     }
 
     pub(super) fn spawn(
@@ -39,7 +43,11 @@ impl Tasks {
         work: BoxFuture<'static, Result<()>>,
     ) {
         let fatal = self.fatal.clone();
-        let tasks = if outlasts_drain { &self.lasting } else { &self.drained };
+        let tasks = if outlasts_drain {
+            &self.lasting
+        } else {
+            &self.drained
+        };
         tasks.lock().spawn(async move {
             if let Err(error) = catching(work).await {
                 tracing::error!(task = name, "failed: {error}");
@@ -51,7 +59,11 @@ impl Tasks {
     /// Waits for the tasks to end, and cancels them at `deadline`.
     pub(super) async fn drain(&self, deadline: Instant) {
         let mut tasks = std::mem::take(&mut *self.drained.lock());
-        if timeout_at(deadline, async { while tasks.join_next().await.is_some() {} }).await.is_err()
+        if timeout_at(deadline, async {
+            while tasks.join_next().await.is_some() {}
+        })
+        .await
+        .is_err()
         {
             tracing::warn!("cancelled {} task(s) at the drain timeout", tasks.len());
         }

@@ -17,7 +17,11 @@ use crate::{App, DeadLetter, DeadLetters, Result, text};
 pub(super) async fn run<C: Sync>(app: &App<C>, command: Dead) -> Result<BTreeSet<String>> {
     let (mut printer, mut missing) = (Printer::new(), BTreeSet::new());
     match command {
-        Dead::List { filter, limit, output } => {
+        Dead::List {
+            filter,
+            limit,
+            output,
+        } => {
             if !output.json {
                 printer.row(["ID", "DEAD AT", "CONSUMER", "CHANNEL", "MESSAGE", "REASON"]);
             }
@@ -32,7 +36,10 @@ pub(super) async fn run<C: Sync>(app: &App<C>, command: Dead) -> Result<BTreeSet
         }
         Dead::Show { ids, output } => {
             missing.extend(ids.clone());
-            let letters = app.dead_letters().ids(ids).inspect(|letter| found(&mut missing, letter));
+            let letters = app
+                .dead_letters()
+                .ids(ids)
+                .inspect(|letter| found(&mut missing, letter));
             letters
                 .for_each(|letter| {
                     if output.json {
@@ -77,12 +84,21 @@ async fn apply<C>(
     progress.finish_and_clear();
     let count = count
         .map_err(|error| format!("{error}. Nothing is lost: run the command again for the rest"))?;
-    Ok(format!("{verb} {count} dead letter{}", if count == 1 { "" } else { "s" }))
+    Ok(format!(
+        "{verb} {count} dead letter{}",
+        if count == 1 { "" } else { "s" }
+    ))
 }
 
 fn choose<C>(app: &App<C>, filter: Filter, limit: Option<u64>) -> DeadLetters<'_> {
-    let letters = filter.bus.into_iter().fold(app.dead_letters(), DeadLetters::bus);
-    let letters = filter.consumer.into_iter().fold(letters, DeadLetters::consumer);
+    let letters = filter
+        .bus
+        .into_iter()
+        .fold(app.dead_letters(), DeadLetters::bus);
+    let letters = filter
+        .consumer
+        .into_iter()
+        .fold(letters, DeadLetters::consumer);
     let letters = filter.reason.into_iter().fold(letters, DeadLetters::reason);
     let letters = filter.since.into_iter().fold(letters, DeadLetters::since);
     let letters = filter.until.into_iter().fold(letters, DeadLetters::until);
@@ -96,9 +112,15 @@ fn found(missing: &mut BTreeSet<String>, letter: &DeadLetter) {
 
 /// The body's own text, if that is JSON. Unlike `letter.payload`, it has every number as it was sent.
 fn exact_payload<C>(app: &App<C>, letter: &DeadLetter) -> Option<Box<RawValue>> {
-    let text = str::from_utf8(&letter.body).ok().filter(|_| app.speaks_json(&letter.bus))?;
+    let text = str::from_utf8(&letter.body)
+        .ok()
+        .filter(|_| app.speaks_json(&letter.bus))?;
     // A line break in JSON can only be padding, and the output has one object a line.
-    RawValue::from_string(text.trim_start_matches('\u{feff}').replace(['\r', '\n', '\t'], " ")).ok()
+    RawValue::from_string(
+        text.trim_start_matches('\u{feff}')
+            .replace(['\r', '\n', '\t'], " "),
+    )
+    .ok()
 }
 
 /// The letter's fields. One whose body does not decode also has the body itself.
@@ -108,7 +130,10 @@ fn with_body<C>(app: &App<C>, letter: &DeadLetter) -> IndexMap<String, Box<RawVa
     let (name, value) = match str::from_utf8(&letter.body) {
         _ if !letter.payload.is_null() => ("payload", exact_payload(app, letter)),
         Ok(text) => ("body", to_raw_value(text).ok()),
-        Err(_) => ("body_base64", to_raw_value(&BASE64_STANDARD.encode(&letter.body)).ok()),
+        Err(_) => (
+            "body_base64",
+            to_raw_value(&BASE64_STANDARD.encode(&letter.body)).ok(),
+        ),
     };
     fields.extend(value.map(|value| (name.to_owned(), value)));
     fields
@@ -133,8 +158,19 @@ fn shortened(text: &str, characters: usize) -> String {
 }
 
 fn show<C>(printer: &mut Printer, app: &App<C>, letter: &DeadLetter) {
-    let DeadLetter { id, bus, consumer, channel, subscription, reason, .. } = letter;
-    let (time, failures) = (text::format_time(letter.dead_at), letter.failures.to_string());
+    let DeadLetter {
+        id,
+        bus,
+        consumer,
+        channel,
+        subscription,
+        reason,
+        ..
+    } = letter;
+    let (time, failures) = (
+        text::format_time(letter.dead_at),
+        letter.failures.to_string(),
+    );
     for (name, value) in [
         ("id", id),
         ("dead at", &time),

@@ -29,7 +29,10 @@ impl<C: Application> AppBuilder<C> {
     /// A failed boot is returned. Any other failure exits the process: 1 if a command failed, 2 for wrong
     /// usage, 3 if an id matched no dead letter.
     pub async fn cli(self) -> Result<(), BootError> {
-        let matches = Arguments::command().name(C::PACKAGE.0).version(C::PACKAGE.1).get_matches();
+        let matches = Arguments::command()
+            .name(C::PACKAGE.0)
+            .version(C::PACKAGE.1)
+            .get_matches();
         let arguments = Arguments::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
         let command = arguments.command.unwrap_or(Command::Run(arguments.run));
         install_logging(match command {
@@ -65,25 +68,33 @@ impl<C: Application> AppBuilder<C> {
                 ));
             }
             Command::Publish(message) => {
-                self.administer(false, async |app| publish(app, message).await).await?
+                self.administer(false, async |app| publish(app, message).await)
+                    .await?
             }
             Command::Status(output) => {
-                self.administer(false, async |app| status(app, output).await).await?
+                self.administer(false, async |app| status(app, output).await)
+                    .await?
             }
             Command::Pause(Name { name }) => {
-                self.administer(false, async |app| shared(app)?.pause(&name).await).await?;
+                self.administer(false, async |app| shared(app)?.pause(&name).await)
+                    .await?;
                 Printer::new().line(&format!("Paused {name:?}"));
             }
             Command::Resume(Name { name }) => {
-                self.administer(false, async |app| shared(app)?.resume(&name).await).await?;
+                self.administer(false, async |app| shared(app)?.resume(&name).await)
+                    .await?;
                 Printer::new().line(&format!("Resumed {name:?}"));
             }
             Command::Dead(command) => {
-                let missing: BTreeSet<_> =
-                    self.administer(false, async |app| dead::run(app, command).await).await?;
+                let missing: BTreeSet<_> = self
+                    .administer(false, async |app| dead::run(app, command).await)
+                    .await?;
                 if !missing.is_empty() {
                     let ids = Vec::from_iter(missing).join(", ");
-                    exit(3, format_args!("no dead letter of this application has the id {ids}"));
+                    exit(
+                        3,
+                        format_args!("no dead letter of this application has the id {ids}"),
+                    );
                 }
             }
         }
@@ -109,7 +120,11 @@ impl<C: Application> AppBuilder<C> {
 
 /// Refuses to change what no other process would see.
 fn shared<C>(app: &App<C>) -> Result<&App<C>> {
-    if app.has_only_memory_buses() { Err(format!("every bus {IN_MEMORY}").into()) } else { Ok(app) }
+    if app.has_only_memory_buses() {
+        Err(format!("every bus {IN_MEMORY}").into())
+    } else {
+        Ok(app)
+    }
 }
 
 fn exit(code: i32, error: impl Display) -> ! {
@@ -119,13 +134,18 @@ fn exit(code: i32, error: impl Display) -> ! {
 
 /// `RUST_LOG` replaces the default, as in `debug` or `clove_runtime=debug,info`.
 fn install_logging(default: Targets) {
-    let chosen =
-        std::env::var("RUST_LOG").ok().filter(|it| !it.is_empty()).and_then(|it| it.parse().ok());
+    let chosen = std::env::var("RUST_LOG")
+        .ok()
+        .filter(|it| !it.is_empty())
+        .and_then(|it| it.parse().ok());
     let lines = tracing_subscriber::fmt::layer()
         .with_writer(std::io::stderr)
         .with_ansi(std::io::stderr().is_terminal());
     // An error means that the application has its own.
-    let _ = tracing_subscriber::registry().with(lines).with(chosen.unwrap_or(default)).try_init();
+    let _ = tracing_subscriber::registry()
+        .with(lines)
+        .with(chosen.unwrap_or(default))
+        .try_init();
 }
 
 fn list_consumers<C: Application>(output: Output) {
@@ -170,7 +190,12 @@ async fn status<C>(app: &App<C>, output: Output) -> Result<()> {
         "DEAD",
     ]);
     for row in rows {
-        let counts = [row.counts.backlog, row.counts.pending, row.counts.delayed, row.counts.dead];
+        let counts = [
+            row.counts.backlog,
+            row.counts.pending,
+            row.counts.delayed,
+            row.counts.dead,
+        ];
         let [mut backlog, pending, delayed, dead] =
             counts.map(|count| count.map_or("-".to_owned(), |count| count.to_string()));
         if row.counts.absent {
@@ -216,10 +241,15 @@ async fn publish<C>(app: &App<C>, message: Publish) -> Result<()> {
     message
         .header
         .into_iter()
-        .fold(publish, |publish, (name, value)| publish.header(name, value))
+        .fold(publish, |publish, (name, value)| {
+            publish.header(name, value)
+        })
         .await?;
     if !app.consumes(&message.bus, &message.channel) {
-        tracing::warn!("no consumer of this application reads {:?}", message.channel);
+        tracing::warn!(
+            "no consumer of this application reads {:?}",
+            message.channel
+        );
     }
     Printer::new().line(&format!("Published to {:?}", message.channel));
     Ok(())

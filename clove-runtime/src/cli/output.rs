@@ -17,7 +17,11 @@ pub(super) struct Printer {
 
 impl Printer {
     pub(super) fn new() -> Self {
-        Self { out: BufWriter::new(std::io::stdout()), rows: Vec::new(), widths: Vec::new() }
+        Self {
+            out: BufWriter::new(std::io::stdout()),
+            rows: Vec::new(),
+            widths: Vec::new(),
+        }
     }
 
     pub(super) fn line(&mut self, line: &str) {
@@ -26,7 +30,9 @@ impl Printer {
     }
 
     pub(super) fn json(&mut self, value: &impl Serialize) {
-        self.line(&escape_json(&serde_json::to_string(value).unwrap_or_default()));
+        self.line(&escape_json(
+            &serde_json::to_string(value).unwrap_or_default(),
+        ));
     }
 
     pub(super) fn row<const N: usize>(&mut self, cells: [&str; N]) {

@@ -72,9 +72,11 @@ fn explain<T: DeserializeOwned>(text: &str, error: &serde_json::Error) -> Error 
     };
     match serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(text)) {
         Err(error) => shape::mismatch(&error, &value),
-        Ok(_) => {
-            invalid(format_args!("wrong shape at line {} column {}", error.line(), error.column()))
-        }
+        Ok(_) => invalid(format_args!(
+            "wrong shape at line {} column {}",
+            error.line(),
+            error.column()
+        )),
     }
 }
 
@@ -106,8 +108,18 @@ fn not_json(body: &[u8], error: impl std::fmt::Display) -> Error {
 /// writing.
 fn is_too_deep(text: &[u8]) -> bool {
     // Counting brackets is vectorised, and settles most payloads. `[` and `{` differ by one bit.
-    let count = |chunk: &[u8]| chunk.iter().map(|byte| u8::from(byte | 0x20 == b'{')).sum::<u8>();
-    if text.chunks(128).map(|chunk| usize::from(count(chunk))).sum::<usize>() <= MAX_DEPTH {
+    let count = |chunk: &[u8]| {
+        chunk
+            .iter()
+            .map(|byte| u8::from(byte | 0x20 == b'{'))
+            .sum::<u8>()
+    };
+    if text
+        .chunks(128)
+        .map(|chunk| usize::from(count(chunk)))
+        .sum::<usize>()
+        <= MAX_DEPTH
+    {
         return false;
     }
     let (mut depth, mut bytes) = (0_usize, text.iter());
@@ -140,7 +152,11 @@ mod tests {
             let mut value = json!(0);
             for _ in 0..rng.usize(120..135) {
                 let noise: String = crate::text::noise(&mut rng, "[]{}\"\\é", 4..5);
-                value = if rng.bool() { json!([noise, value]) } else { json!({ noise: value }) };
+                value = if rng.bool() {
+                    json!([noise, value])
+                } else {
+                    json!({ noise: value })
+                };
             }
             let text = value.to_string();
             let parses = serde_json::from_str::<Value>(&text).is_ok();
@@ -158,9 +174,15 @@ mod tests {
             body[at] = rng.u8(..);
             let expected = serde_json::from_slice::<Value>(&body);
             if let Err(error) = decode::<std::collections::BTreeMap<String, Vec<u8>>>(&body) {
-                let stage = if expected.is_ok() { "validation: " } else { "to decode: " };
+                let stage = if expected.is_ok() {
+                    "validation: "
+                } else {
+                    "to decode: "
+                };
                 assert!(
-                    error.to_string().starts_with(&format!("Payload failed {stage}")),
+                    error
+                        .to_string()
+                        .starts_with(&format!("Payload failed {stage}")),
                     "{error}"
                 );
             }

@@ -34,7 +34,10 @@ pub struct Format {
 
 impl Default for Format {
     fn default() -> Self {
-        Self { max_payload: DEFAULT_MAX_PAYLOAD, codec: None }
+        Self {
+            max_payload: DEFAULT_MAX_PAYLOAD,
+            codec: None,
+        }
     }
 }
 
@@ -61,7 +64,9 @@ impl Format {
     /// The body for a person or a test to look at: `Null` if it does not decode, and with integers
     /// over 64 bits as strings, so that they keep their digits.
     pub(crate) fn view(&self, body: &[u8]) -> Value {
-        let Ok(value) = self.decode(body) else { return Value::Null };
+        let Ok(value) = self.decode(body) else {
+            return Value::Null;
+        };
         match str::from_utf8(body).map(numbers::large_as_strings) {
             Ok(Cow::Owned(exact)) if self.codec.is_none() => {
                 json::decode(exact.as_bytes()).unwrap_or(value)

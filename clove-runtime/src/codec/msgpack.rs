@@ -30,9 +30,14 @@ impl<T: DeserializeOwned> Payload for MsgPack<T> {
         format.check_size(body.len()).map_err(undecodable)?;
         let mut deserializer = rmp_serde::Deserializer::from_read_ref(body);
         deserializer.set_max_depth(MAX_DEPTH);
-        serde_path_to_error::deserialize(&mut deserializer).map(Self).map_err(|error| {
-            let cause = super::shape::without_value(&error.inner().to_string(), None);
-            undecodable(format_args!("not the expected MessagePack at {}: {cause}", error.path()))
-        })
+        serde_path_to_error::deserialize(&mut deserializer)
+            .map(Self)
+            .map_err(|error| {
+                let cause = super::shape::without_value(&error.inner().to_string(), None);
+                undecodable(format_args!(
+                    "not the expected MessagePack at {}: {cause}",
+                    error.path()
+                ))
+            })
     }
 }

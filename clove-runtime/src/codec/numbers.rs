@@ -37,7 +37,9 @@ fn as_integer(number: &str) -> Option<String> {
     }
     let trailing_zeros = digits.len() - digits.trim_end_matches('0').len();
     let exponent: isize = exponent.parse().ok()?;
-    let zeros = trailing_zeros.checked_add_signed(exponent)?.checked_sub(fraction.len())?;
+    let zeros = trailing_zeros
+        .checked_add_signed(exponent)?
+        .checked_sub(fraction.len())?;
     let fits = zeros <= MAX_DIGITS.checked_sub(significant.len())?;
     fits.then(|| format!("{sign}{significant}{}", "0".repeat(zeros)))
 }
@@ -65,7 +67,11 @@ fn rewrite(json: &str, replace: impl Fn(&str) -> Option<String>) -> Cow<'_, str>
             }
         }
     }
-    if copied == 0 { Cow::Borrowed(json) } else { Cow::Owned(rewritten + &json[copied..]) }
+    if copied == 0 {
+        Cow::Borrowed(json)
+    } else {
+        Cow::Owned(rewritten + &json[copied..])
+    }
 }
 
 #[cfg(test)]
@@ -82,7 +88,10 @@ mod tests {
             let (whole, fraction) = digits.split_at(rng.usize(1..=digits.len()));
             let number = format!("{sign}{whole}.{fraction}0e{}", fraction.len());
             assert_eq!(as_integer(&number), Some(integer.to_string()), "{number}");
-            assert_eq!(as_integer(&format!("{integer}.{}1", "0".repeat(rng.usize(..40)))), None);
+            assert_eq!(
+                as_integer(&format!("{integer}.{}1", "0".repeat(rng.usize(..40)))),
+                None
+            );
         }
         assert_eq!(as_integer("1e999999999999"), None);
     }
@@ -90,7 +99,10 @@ mod tests {
     #[test]
     fn strings_stay_as_they_are() {
         let json = r#"{"1.0 \" 2.0 \\": [3.0, 3.5, -40E-1, 18446744073709551616]}"#;
-        assert_eq!(whole_as_integers(json), json.replace("3.0", "3").replace("-40E-1", "-4"));
+        assert_eq!(
+            whole_as_integers(json),
+            json.replace("3.0", "3").replace("-40E-1", "-4")
+        );
         assert!(large_as_strings(json).ends_with(r#"-40E-1, "18446744073709551616"]}"#));
     }
 }

@@ -15,13 +15,19 @@ pub(super) fn mismatch(
     let position = format!(" at line {} column {}", cause.line(), cause.column());
     let text = text.strip_suffix(&position).unwrap_or(&text);
 
-    let found = error.path().iter().try_fold(payload, |value, segment| match segment {
-        Segment::Seq { index } => value.get(index),
-        Segment::Map { key } | Segment::Enum { variant: key } => value.get(key),
-        Segment::Unknown => None,
-    });
-    let mut path =
-        if error.path().iter().len() == 0 { String::new() } else { error.path().to_string() };
+    let found = error
+        .path()
+        .iter()
+        .try_fold(payload, |value, segment| match segment {
+            Segment::Seq { index } => value.get(index),
+            Segment::Map { key } | Segment::Enum { variant: key } => value.get(key),
+            Segment::Unknown => None,
+        });
+    let mut path = if error.path().iter().len() == 0 {
+        String::new()
+    } else {
+        error.path().to_string()
+    };
     path.extend(found.and_then(|found| path_to_unknown_variant(text, found)));
     let text = without_value(text, found);
     match path.trim_start_matches('.') {
@@ -34,12 +40,18 @@ pub(super) fn mismatch(
 fn path_to_unknown_variant(error: &str, value: &Value) -> Option<String> {
     let variant = error.strip_prefix("unknown variant `")?;
     match value {
-        Value::String(text) => variant.strip_prefix(text)?.starts_with("`,").then(String::new),
+        Value::String(text) => variant
+            .strip_prefix(text)?
+            .starts_with("`,")
+            .then(String::new),
         Value::Object(fields) => fields.iter().find_map(|(name, value)| {
             Some(format!(".{name}{}", path_to_unknown_variant(error, value)?))
         }),
         Value::Array(items) => items.iter().enumerate().find_map(|(index, value)| {
-            Some(format!("[{index}]{}", path_to_unknown_variant(error, value)?))
+            Some(format!(
+                "[{index}]{}",
+                path_to_unknown_variant(error, value)?
+            ))
         }),
         _ => None,
     }
@@ -67,7 +79,9 @@ pub(super) fn without_value(text: &str, found: Option<&Value>) -> String {
         Some(Value::Number(value)) => vec![value.to_string()],
         _ => Vec::new(),
     };
-    values.iter().fold(text.to_owned(), |text, value| hide(&text, value))
+    values
+        .iter()
+        .fold(text.to_owned(), |text, value| hide(&text, value))
 }
 
 /// Hides `value` where it stands alone, and not where it is part of a longer word.
@@ -120,21 +134,48 @@ mod tests {
     #[test]
     fn names_the_path_and_the_expectation() {
         let start = "Payload failed validation: field[0]: ";
-        assert_eq!(reason::<u8>(&json!("x")), format!("{start}invalid type: string, expected u8"));
-        assert_eq!(reason::<u8>(&json!(-7)), format!("{start}invalid value: integer, expected u8"));
-        assert_eq!(reason::<u8>(&json!(null)), format!("{start}invalid type: null, expected u8"));
-        assert_eq!(reason::<Kind>(&json!("x")), format!("{start}unknown variant, expected `Card`"));
-        assert_eq!(reason::<Iban>(&json!("n")), format!("{start}\"…\" is not an IBAN: …"));
+        assert_eq!(
+            reason::<u8>(&json!("x")),
+            format!("{start}invalid type: string, expected u8")
+        );
+        assert_eq!(
+            reason::<u8>(&json!(-7)),
+            format!("{start}invalid value: integer, expected u8")
+        );
+        assert_eq!(
+            reason::<u8>(&json!(null)),
+            format!("{start}invalid type: null, expected u8")
+        );
+        assert_eq!(
+            reason::<Kind>(&json!("x")),
+            format!("{start}unknown variant, expected `Card`")
+        );
+        assert_eq!(
+            reason::<Iban>(&json!("n")),
+            format!("{start}\"…\" is not an IBAN: …")
+        );
     }
 
     #[test]
     fn never_quotes_the_value() {
         let mut rng = fastrand::Rng::with_seed(6);
-        let pieces = ["`", "\"", ", expected ", "\\", "\n", " at line 1 column 2", "é"];
+        let pieces = [
+            "`",
+            "\"",
+            ", expected ",
+            "\\",
+            "\n",
+            " at line 1 column 2",
+            "é",
+        ];
         for _ in 0..1000 {
             let noise: String = (0..3).filter_map(|_| rng.choice(pieces)).collect();
             let value = json!(format!("SECRET{noise}SECRET"));
-            for text in [reason::<u8>(&value), reason::<Kind>(&value), reason::<Iban>(&value)] {
+            for text in [
+                reason::<u8>(&value),
+                reason::<Kind>(&value),
+                reason::<Iban>(&value),
+            ] {
                 assert!(!text.contains("SECRET"), "{text}");
             }
         }

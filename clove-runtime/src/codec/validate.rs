@@ -25,7 +25,9 @@ where
     E: Into<Error>,
 {
     fn check(self, payload: T) -> Result<T> {
-        self(&payload).map(|()| payload).map_err(|error| invalid(error.into()))
+        self(&payload)
+            .map(|()| payload)
+            .map_err(|error| invalid(error.into()))
     }
 }
 
@@ -65,7 +67,9 @@ mod schema {
         /// Compiles the schema of `T`.
         pub fn of<T: schemars::JsonSchema>() -> Self {
             let schema = schemars::schema_for!(T).to_value();
-            let validator = jsonschema::options().should_validate_formats(true).build(&schema);
+            let validator = jsonschema::options()
+                .should_validate_formats(true)
+                .build(&schema);
             Self(
                 validator
                     .map_err(|error| format!("the payload's JSON Schema is not valid: {error}")),
@@ -87,7 +91,9 @@ mod schema {
             // `payload` has rounded the integers over 64 bits, so different ones can look the same.
             let exact = format.view(body);
             let is_real = |issue: &ValidationError| {
-                let items = exact.pointer(issue.instance_path().as_str()).and_then(Value::as_array);
+                let items = exact
+                    .pointer(issue.instance_path().as_str())
+                    .and_then(Value::as_array);
                 !matches!(issue.kind(), ValidationErrorKind::UniqueItems)
                     || items.is_none_or(|items| HashSet::<_>::from_iter(items).len() < items.len())
             };
@@ -103,7 +109,11 @@ mod schema {
                 }
             });
             let issues: Vec<_> = issues.collect();
-            if issues.is_empty() { Ok(()) } else { Err(invalid(issues.join("; "))) }
+            if issues.is_empty() {
+                Ok(())
+            } else {
+                Err(invalid(issues.join("; ")))
+            }
         }
     }
 }

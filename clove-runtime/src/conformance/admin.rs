@@ -37,12 +37,24 @@ pub(super) async fn wait_for_letters(
 pub(super) async fn counts_tell_an_absent_subscription(bench: &Bench<'_, '_>) -> Result<()> {
     let admin = bench.admin()?;
     let subscription = bench.subscription("a", "one");
-    expect("`absent` at first", admin.counts(&subscription).await?.absent, true)?;
+    expect(
+        "`absent` at first",
+        admin.counts(&subscription).await?.absent,
+        true,
+    )?;
     let neighbour = bench.listen(bench.subscription("a", "two")).await?;
     wait_for_letters(bench, subscription, 0).await?;
-    expect("`absent` after being looked at", admin.counts(&subscription).await?.absent, true)?;
+    expect(
+        "`absent` after being looked at",
+        admin.counts(&subscription).await?.absent,
+        true,
+    )?;
     let replica = bench.listen(subscription).await?;
-    expect("`absent` once subscribed", admin.counts(&subscription).await?.absent, false)?;
+    expect(
+        "`absent` once subscribed",
+        admin.counts(&subscription).await?.absent,
+        false,
+    )?;
     tokio::join!(replica.stop(), neighbour.stop());
     Ok(())
 }
@@ -52,10 +64,19 @@ pub(super) async fn dead_letters_are_listed_redriven_and_purged(
 ) -> Result<()> {
     let ours = bench.subscription("a", "one");
     let theirs = bench.subscription("a", "two");
-    let failing = bench.consume(ours, None, |_| async { Err("on purpose".into()) }).await?;
-    let other = bench.consume(theirs, None, |_| async { Err(crate::reject("theirs")) }).await?;
+    let failing = bench
+        .consume(ours, None, |_| async { Err("on purpose".into()) })
+        .await?;
+    let other = bench
+        .consume(theirs, None, |_| async { Err(crate::reject("theirs")) })
+        .await?;
     let body: &[u8] = b"\xff\0not UTF-8";
-    bench.publisher.publish_raw(bench.channel("a"), body).key("key").header("trace", "é").await?;
+    bench
+        .publisher
+        .publish_raw(bench.channel("a"), body)
+        .key("key")
+        .header("trace", "é")
+        .await?;
 
     let letter = wait_for_letters(bench, ours, 1).await?.remove(0);
     let first = failing.seen()[0].message.clone();
@@ -80,7 +101,11 @@ pub(super) async fn dead_letters_are_listed_redriven_and_purged(
     visit(bench, ours, Action::Redrive).await?;
     let seen = failing.exactly(2 * ATTEMPTS as usize).await?;
     let again = &seen[ATTEMPTS as usize].message;
-    expect("the redriven attempt and body", (again.attempt(), &again.body()[..]), (1, body))?;
+    expect(
+        "the redriven attempt and body",
+        (again.attempt(), &again.body()[..]),
+        (1, body),
+    )?;
     expect(
         "the redriven id and headers",
         (again.id(), again.headers()),

@@ -41,7 +41,9 @@ impl<'a, 'b> Bench<'a, 'b> {
     pub(super) async fn publish(&self, channel: &str, numbers: std::ops::Range<u32>) -> Result<()> {
         let channel = self.channel(channel);
         for number in numbers {
-            self.publisher.publish_raw(channel, number.to_string()).await?;
+            self.publisher
+                .publish_raw(channel, number.to_string())
+                .await?;
         }
         Ok(())
     }
@@ -65,7 +67,12 @@ impl<'a, 'b> Bench<'a, 'b> {
         let bus = (self.suite.connect)().await?;
         bus.check(&subscription)?;
         let source = bus.subscribe(&subscription).await?;
-        Ok(Subscribed { bus, source, subscription, patience: self.suite.patience })
+        Ok(Subscribed {
+            bus,
+            source,
+            subscription,
+            patience: self.suite.patience,
+        })
     }
 
     pub(super) fn is_fifo(&self) -> bool {
@@ -73,11 +80,18 @@ impl<'a, 'b> Bench<'a, 'b> {
     }
 
     pub(super) fn admin(&self) -> Result<&dyn Admin> {
-        Ok(self.publisher.bus().features.admin.as_deref().ok_or("the bus declares no `Admin`")?)
+        Ok(self
+            .publisher
+            .bus()
+            .features
+            .admin
+            .as_deref()
+            .ok_or("the bus declares no `Admin`")?)
     }
 
     pub(super) async fn wait_for_state(&self, replica: &Replica, state: State) -> Result<()> {
-        self.eventually(|| async { expect("the state", replica.health().state, state) }).await
+        self.eventually(|| async { expect("the state", replica.health().state, state) })
+            .await
     }
 
     /// Repeats `attempt` until it succeeds. When patience runs out, gives its last error.

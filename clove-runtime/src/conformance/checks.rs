@@ -103,30 +103,57 @@ pub(super) struct Declared {
 
 impl Declared {
     fn lack_of(&self, need: Need) -> Option<&'static str> {
-        let Self { capabilities, features, terms, can_interrupt } = self;
+        let Self {
+            capabilities,
+            features,
+            terms,
+            can_interrupt,
+        } = self;
         let (is_met, reason) = match need {
-            Need::Admin => (features.admin.is_some(), "the bus declares no `Features::admin`"),
+            Need::Admin => (
+                features.admin.is_some(),
+                "the bus declares no `Features::admin`",
+            ),
             Need::Broker => (!terms.in_process, "the source declares `Terms::in_process`"),
-            Need::DelayedRetries => {
-                (capabilities.retries == Retries::Delayed, "the bus does not delay retries")
-            }
-            Need::Delays => (features.delays, "the bus does not declare `Features::delays(true)`"),
-            Need::Durable => (features.durable, "the bus does not declare `Features::durable`"),
+            Need::DelayedRetries => (
+                capabilities.retries == Retries::Delayed,
+                "the bus does not delay retries",
+            ),
+            Need::Delays => (
+                features.delays,
+                "the bus does not declare `Features::delays(true)`",
+            ),
+            Need::Durable => (
+                features.durable,
+                "the bus does not declare `Features::durable`",
+            ),
             Need::Fifo => (features.fifo, "the bus declares `Features::fifo(false)`"),
             Need::Interrupt => (*can_interrupt, "`Suite::interrupt` was not given"),
-            Need::Lock => (features.lock, "the bus does not declare `Features::lock(true)`"),
-            Need::Ordering => {
-                (features.ordering, "the bus does not declare `Features::ordering(true)`")
-            }
+            Need::Lock => (
+                features.lock,
+                "the bus does not declare `Features::lock(true)`",
+            ),
+            Need::Ordering => (
+                features.ordering,
+                "the bus does not declare `Features::ordering(true)`",
+            ),
             Need::Patterns => (capabilities.patterns, "the bus has no patterns"),
-            Need::Pause => (features.pause, "the bus does not declare `Features::pause(true)`"),
-            Need::Quarantine => {
-                (terms.max_deliveries.is_some(), "the source declares no `Terms::max_deliveries`")
-            }
-            Need::Release => {
-                (terms.release != Release::Never, "the source declares no `Terms::release`")
-            }
-            Need::Retries => (capabilities.retries != Retries::None, "the bus never retries"),
+            Need::Pause => (
+                features.pause,
+                "the bus does not declare `Features::pause(true)`",
+            ),
+            Need::Quarantine => (
+                terms.max_deliveries.is_some(),
+                "the source declares no `Terms::max_deliveries`",
+            ),
+            Need::Release => (
+                terms.release != Release::Never,
+                "the source declares no `Terms::release`",
+            ),
+            Need::Retries => (
+                capabilities.retries != Retries::None,
+                "the bus never retries",
+            ),
         };
         (!is_met).then_some(reason)
     }

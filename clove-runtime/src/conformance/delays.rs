@@ -24,7 +24,11 @@ pub(super) async fn a_delayed_publish_is_never_early(bench: &Bench<'_, '_>) -> R
         let what = format!("whether a wait of {waited:?} is at least {DELAY:?}");
         expect(&what, waited >= DELAY, true)?;
         expect("the attempt", message.attempt(), 1)?;
-        expect("the headers", message.headers(), &[("trace".to_owned(), "é".to_owned())].into())?;
+        expect(
+            "the headers",
+            message.headers(),
+            &[("trace".to_owned(), "é".to_owned())].into(),
+        )?;
     }
     Ok(())
 }
@@ -32,7 +36,15 @@ pub(super) async fn a_delayed_publish_is_never_early(bench: &Bench<'_, '_>) -> R
 pub(super) async fn a_long_delay_holds_up_no_shorter_one(bench: &Bench<'_, '_>) -> Result<()> {
     let replica = bench.listen(bench.subscription("a", "one")).await?;
     for (body, delay) in [("0", YEAR), ("1", DELAY), ("2", Duration::ZERO)] {
-        bench.publisher.publish_raw(bench.channel("a"), body).delay(delay).await?;
+        bench
+            .publisher
+            .publish_raw(bench.channel("a"), body)
+            .delay(delay)
+            .await?;
     }
-    expect("what was handled", sorted(&[replica.exactly(2).await?]), vec![1, 2])
+    expect(
+        "what was handled",
+        sorted(&[replica.exactly(2).await?]),
+        vec![1, 2],
+    )
 }

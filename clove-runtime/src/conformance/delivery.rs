@@ -14,7 +14,12 @@ use crate::{Headers, Result, reject};
 pub(super) async fn messages_arrive_whole(bench: &Bench<'_, '_>) -> Result<()> {
     let replica = bench.listen(bench.subscription("a", "one")).await?;
     let body = format!("\"{}\"", "é🎉".repeat(20_000));
-    bench.publisher.publish_raw(bench.channel("a"), body.clone()).id("id é").key("key é").await?;
+    bench
+        .publisher
+        .publish_raw(bench.channel("a"), body.clone())
+        .id("id é")
+        .key("key é")
+        .await?;
     replica.wait_for(1).await?;
     bench.publish("b", 0..1).await?;
     bench.publish("a", 0..20).await?;
@@ -29,7 +34,11 @@ pub(super) async fn messages_arrive_whole(bench: &Bench<'_, '_>) -> Result<()> {
         ("one", 1),
     )?;
     if bench.suite.carries_metadata {
-        expect("the id and the key", (first.id(), first.key()), (Some("id é"), Some("key é")))?;
+        expect(
+            "the id and the key",
+            (first.id(), first.key()),
+            (Some("id é"), Some("key é")),
+        )?;
     }
     expect("what arrived", sorted(&[seen]), (0..20).collect())
 }
@@ -37,21 +46,39 @@ pub(super) async fn messages_arrive_whole(bench: &Bench<'_, '_>) -> Result<()> {
 pub(super) async fn messages_arrive_in_order(bench: &Bench<'_, '_>) -> Result<()> {
     let replica = bench.listen(bench.subscription("a", "one")).await?;
     bench.publish("a", 0..200).await?;
-    expect("the order", numbers(&replica.exactly(200).await?), (0..200).collect())
+    expect(
+        "the order",
+        numbers(&replica.exactly(200).await?),
+        (0..200).collect(),
+    )
 }
 
 pub(super) async fn headers_arrive_or_are_refused(bench: &Bench<'_, '_>) -> Result<()> {
     let replica = bench.listen(bench.subscription("a", "one")).await?;
-    let headers = [("Trace-Id", "a \"b\": é"), ("empty", ""), ("città x", " two\r\nlines ")];
+    let headers = [
+        ("Trace-Id", "a \"b\": é"),
+        ("empty", ""),
+        ("città x", " two\r\nlines "),
+    ];
     let message = bench.publisher.publish_raw(bench.channel("a"), "1");
-    match headers.iter().fold(message, |message, (name, value)| message.header(*name, *value)).await
+    match headers
+        .iter()
+        .fold(message, |message, (name, value)| {
+            message.header(*name, *value)
+        })
+        .await
     {
         Err(refusal) if refusal.is_invalid() => replica.exactly(0).await.map(drop),
         published => {
             published?;
-            let wanted: Headers =
-                headers.map(|(name, value)| (name.to_owned(), value.to_owned())).into();
-            expect("the headers", replica.exactly(1).await?[0].message.headers(), &wanted)
+            let wanted: Headers = headers
+                .map(|(name, value)| (name.to_owned(), value.to_owned()))
+                .into();
+            expect(
+                "the headers",
+                replica.exactly(1).await?[0].message.headers(),
+                &wanted,
+            )
         }
     }
 }
@@ -79,7 +106,10 @@ pub(super) async fn a_later_subscription_starts_at_new_messages(
 pub(super) async fn max_in_flight_is_reached_and_kept(bench: &Bench<'_, '_>) -> Result<()> {
     let gate = Arc::new(Semaphore::new(0));
     let waiting = Arc::clone(&gate);
-    let subscription = Subscription { max_in_flight: 4, ..bench.subscription("a", "one") };
+    let subscription = Subscription {
+        max_in_flight: 4,
+        ..bench.subscription("a", "one")
+    };
     let handle = move |_: &_| {
         let gate = Arc::clone(&waiting);
         async move { Ok(gate.acquire().await.map(drop)?) }
@@ -95,7 +125,9 @@ pub(super) async fn max_in_flight_is_reached_and_kept(bench: &Bench<'_, '_>) -> 
 
 pub(super) async fn a_rejected_message_is_gone(bench: &Bench<'_, '_>) -> Result<()> {
     let subscription = bench.subscription("a", "one");
-    let replica = bench.consume(subscription, None, |_| async { Err(reject("no")) }).await?;
+    let replica = bench
+        .consume(subscription, None, |_| async { Err(reject("no")) })
+        .await?;
     bench.publish("a", 0..3).await?;
     replica.exactly(3).await?;
     bench.listen(subscription).await?.exactly(0).await.map(drop)
@@ -109,5 +141,9 @@ pub(super) async fn patterns_report_the_concrete_channel(bench: &Bench<'_, '_>) 
     let seen = replica.exactly(2).await?;
     let mut channels: Vec<_> = seen.iter().map(|seen| seen.message.channel()).collect();
     channels.sort_unstable();
-    expect("the channels", channels, vec![bench.channel("a.x"), bench.channel("a.y")])
+    expect(
+        "the channels",
+        channels,
+        vec![bench.channel("a.x"), bench.channel("a.y")],
+    )
 }

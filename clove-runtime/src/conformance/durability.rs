@@ -22,7 +22,9 @@ pub(super) async fn replicas_share_a_subscription(bench: &Bench<'_, '_>) -> Resu
     bench.publish("a", 0..40).await?;
     tokio::try_join!(one.wait_for(1), two.wait_for(1))?;
     let handled = || one.seen().len() + two.seen().len();
-    bench.eventually(|| async { expect("the number handled", handled().min(40), 40) }).await?;
+    bench
+        .eventually(|| async { expect("the number handled", handled().min(40), 40) })
+        .await?;
     expect(
         "what the replicas handled",
         sorted(&[one.stop().await, two.stop().await]),
@@ -48,19 +50,28 @@ pub(super) async fn a_restart_loses_and_repeats_nothing(bench: &Bench<'_, '_>) -
     let before = first.stop().await;
     bench.publish("a", 200..210).await?;
 
-    let after =
-        bench.listen(subscription).await?.exactly(210_usize.saturating_sub(before.len())).await?;
+    let after = bench
+        .listen(subscription)
+        .await?
+        .exactly(210_usize.saturating_sub(before.len()))
+        .await?;
     expect(
         "whether all were first attempts",
         after.iter().all(|seen| seen.message.attempt() == 1),
         true,
     )?;
-    expect("what was handled", sorted(&[before, after]), (0..210).collect())
+    expect(
+        "what was handled",
+        sorted(&[before, after]),
+        (0..210).collect(),
+    )
 }
 
 pub(super) async fn a_dead_replicas_message_comes_back(bench: &Bench<'_, '_>) -> Result<()> {
     let subscription = bench.subscription("a", "one");
-    let doomed = bench.consume(subscription, None, |_| std::future::pending()).await?;
+    let doomed = bench
+        .consume(subscription, None, |_| std::future::pending())
+        .await?;
     bench.publish("a", 0..1).await?;
     doomed.wait_for(1).await?;
     drop(doomed);
@@ -71,26 +82,44 @@ pub(super) async fn a_dead_replicas_message_comes_back(bench: &Bench<'_, '_>) ->
 pub(super) async fn early_messages_wait_for_the_first_subscriptions(
     bench: &Bench<'_, '_>,
 ) -> Result<()> {
-    let siblings = vec![bench.subscription("a", "one"), bench.subscription("a", "two")];
+    let siblings = vec![
+        bench.subscription("a", "one"),
+        bench.subscription("a", "two"),
+    ];
     let siblings: &[Subscription] = siblings.leak();
     bench.publish("a", 0..3).await?;
     // The second starts only when the first has acked everything.
     for subscription in siblings {
-        let replica = bench.listen(Subscription { siblings, ..*subscription }).await?;
-        expect("what arrived", sorted(&[replica.exactly(3).await?]), vec![0, 1, 2])?;
+        let replica = bench
+            .listen(Subscription {
+                siblings,
+                ..*subscription
+            })
+            .await?;
+        expect(
+            "what arrived",
+            sorted(&[replica.exactly(3).await?]),
+            vec![0, 1, 2],
+        )?;
     }
     Ok(())
 }
 
 pub(super) async fn consuming_resumes_after_an_interruption(bench: &Bench<'_, '_>) -> Result<()> {
     const LATER: u32 = 5;
-    let interrupt = bench.suite.interrupt.as_ref().ok_or("the suite has no `interrupt`")?;
+    let interrupt = bench
+        .suite
+        .interrupt
+        .as_ref()
+        .ok_or("the suite has no `interrupt`")?;
     let (finish, may_finish) = watch::channel(false);
     let handle = move |_: &_| {
         let mut may_finish = may_finish.clone();
         async move { Ok(may_finish.wait_for(|may| *may).await.map(drop)?) }
     };
-    let replica = bench.consume(bench.subscription("a", "one"), None, handle).await?;
+    let replica = bench
+        .consume(bench.subscription("a", "one"), None, handle)
+        .await?;
     bench.publish("a", 0..LATER).await?;
     replica.wait_for(1).await?;
     interrupt().await;
@@ -99,7 +128,11 @@ pub(super) async fn consuming_resumes_after_an_interruption(bench: &Bench<'_, '_
     // A bus that keeps nothing drops what is published before the replica is back.
     let publish_and_look = || async {
         bench.publish("a", LATER..LATER + 1).await?;
-        expect("whether a new message arrived", numbers(&replica.seen()).contains(&LATER), true)
+        expect(
+            "whether a new message arrived",
+            numbers(&replica.seen()).contains(&LATER),
+            true,
+        )
     };
     bench.eventually(publish_and_look).await?;
     if bench.publisher.bus().capabilities().retries != Retries::None {

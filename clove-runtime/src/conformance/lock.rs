@@ -14,7 +14,10 @@ const LONG_TURN: Duration = Duration::from_secs(3);
 
 /// A replica that has handled message 0, and one that came later.
 async fn active_and_standby(bench: &Bench<'_, '_>) -> Result<(Replica, Replica)> {
-    let subscription = Subscription { exclusive: true, ..bench.subscription("a", "one") };
+    let subscription = Subscription {
+        exclusive: true,
+        ..bench.subscription("a", "one")
+    };
     let active = bench.listen(subscription).await?;
     bench.publish("a", 0..1).await?;
     active.wait_for(1).await?;
@@ -33,12 +36,20 @@ pub(super) async fn one_replica_holds_the_lock_at_a_time(bench: &Bench<'_, '_>) 
     active.exactly(20).await?;
 
     bench.publish("a", 20..25).await?;
-    expect("what the second handled", sorted(&[standby.exactly(5).await?]), (20..25).collect())
+    expect(
+        "what the second handled",
+        sorted(&[standby.exactly(5).await?]),
+        (20..25).collect(),
+    )
 }
 
 pub(super) async fn a_dead_replicas_lock_is_freed(bench: &Bench<'_, '_>) -> Result<()> {
     let (doomed, standby) = active_and_standby(bench).await?;
     drop(doomed);
     bench.publish("a", 1..2).await?;
-    expect("what the second handled", sorted(&[standby.exactly(1).await?]), vec![1])
+    expect(
+        "what the second handled",
+        sorted(&[standby.exactly(1).await?]),
+        vec![1],
+    )
 }

@@ -92,15 +92,23 @@ impl<'a> Suite<'a> {
     /// Runs the checks side by side, and then those that interrupt the connections.
     pub async fn run(self) -> Result<Report, Failures> {
         let failed_to = |step, error: crate::Error| Failures(vec![(step, error.to_string())]);
-        let bus = (self.connect)().await.map_err(|error| failed_to("connect", error))?;
-        let declared = self.declared(&bus).await.map_err(|error| failed_to("subscribe", error))?;
+        let bus = (self.connect)()
+            .await
+            .map_err(|error| failed_to("connect", error))?;
+        let declared = self
+            .declared(&bus)
+            .await
+            .map_err(|error| failed_to("subscribe", error))?;
 
         let mut report = Report::default();
         let mut together = Vec::new();
         let mut alone = Vec::new();
         for check in CHECKS {
             match check.reason_to_skip(&declared) {
-                Some(reason) => report.skipped.push(Skipped { check: check.name, reason }),
+                Some(reason) => report.skipped.push(Skipped {
+                    check: check.name,
+                    reason,
+                }),
                 None if check.interrupts() => alone.push(self.run_check(check, &bus)),
                 None => together.push(self.run_check(check, &bus)),
             }
@@ -118,7 +126,11 @@ impl<'a> Suite<'a> {
                 Err(error) => failures.push((name, error.to_string())),
             }
         }
-        if failures.is_empty() { Ok(report) } else { Err(Failures(failures)) }
+        if failures.is_empty() {
+            Ok(report)
+        } else {
+            Err(Failures(failures))
+        }
     }
 
     /// Only a source has terms, so this subscribes once.
@@ -136,6 +148,9 @@ impl<'a> Suite<'a> {
     }
 
     async fn run_check(&self, check: &Check, bus: &BoxBus) -> (&'static str, Result<()>) {
-        (check.name, catching((check.run)(&Bench::new(self, bus))).await)
+        (
+            check.name,
+            catching((check.run)(&Bench::new(self, bus))).await,
+        )
     }
 }

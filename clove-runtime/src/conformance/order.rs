@@ -22,7 +22,12 @@ const LONG_BACKOFF: Duration = Duration::from_secs(4);
 
 fn subscription(bench: &Bench<'_, '_>, ordered: bool) -> Subscription {
     let plain = bench.subscription("a", "one");
-    Subscription { max_in_flight: 4, exclusive: ordered, ordered, ..plain }
+    Subscription {
+        max_in_flight: 4,
+        exclusive: ordered,
+        ordered,
+        ..plain
+    }
 }
 
 async fn publish(bench: &Bench<'_, '_>, numbers: Range<u32>) -> Result<()> {
@@ -39,7 +44,11 @@ fn fail_some(message: &Message) -> impl Future<Output = Result<()>> + use<> {
     let fails = message.body().ends_with(b"0") && message.attempt() == 1;
     async move {
         sleep(Duration::from_millis(10)).await;
-        if fails { Err("on purpose".into()) } else { Ok(()) }
+        if fails {
+            Err("on purpose".into())
+        } else {
+            Ok(())
+        }
     }
 }
 
@@ -75,10 +84,14 @@ async fn expect_order(
 }
 
 pub(super) async fn order_holds_over_replicas_and_retries(bench: &Bench<'_, '_>) -> Result<()> {
-    let one = bench.consume(subscription(bench, true), Some(SHORT_BACKOFF), fail_some).await?;
+    let one = bench
+        .consume(subscription(bench, true), Some(SHORT_BACKOFF), fail_some)
+        .await?;
     publish(bench, 0..30).await?;
     one.wait_for(1).await?;
-    let two = bench.consume(subscription(bench, true), Some(SHORT_BACKOFF), fail_some).await?;
+    let two = bench
+        .consume(subscription(bench, true), Some(SHORT_BACKOFF), fail_some)
+        .await?;
     publish(bench, 30..60).await?;
     expect_order(bench, Vec::new(), vec![one, two], 60).await
 }
@@ -94,10 +107,16 @@ pub(super) async fn order_holds_through_a_clean_handover(bench: &Bench<'_, '_>) 
             if body == "29" {
                 may_finish.wait_for(|may| *may).await?;
             }
-            if body == "0" { Err("on purpose".into()) } else { Ok(()) }
+            if body == "0" {
+                Err("on purpose".into())
+            } else {
+                Ok(())
+            }
         }
     };
-    let first = bench.consume(subscription(bench, true), Some(LONG_BACKOFF), handle).await?;
+    let first = bench
+        .consume(subscription(bench, true), Some(LONG_BACKOFF), handle)
+        .await?;
     publish(bench, 0..30).await?;
     first.wait_for(1).await?;
     let second = bench.listen(subscription(bench, true)).await?;
@@ -112,10 +131,14 @@ pub(super) async fn order_holds_through_a_clean_handover(bench: &Bench<'_, '_>) 
 
 /// The first replica dies while it runs each key's first message, and holds others behind them.
 pub(super) async fn order_holds_through_a_crash(bench: &Bench<'_, '_>) -> Result<()> {
-    let doomed = bench.consume(subscription(bench, true), None, |_| pending()).await?;
+    let doomed = bench
+        .consume(subscription(bench, true), None, |_| pending())
+        .await?;
     publish(bench, 0..30).await?;
     doomed.wait_for(1).await?;
-    let successor = bench.consume(subscription(bench, true), None, |_| ready(Ok(()))).await?;
+    let successor = bench
+        .consume(subscription(bench, true), None, |_| ready(Ok(())))
+        .await?;
     sleep(QUIET).await;
     drop(doomed);
     publish(bench, 30..60).await?;
@@ -152,7 +175,11 @@ pub(super) async fn turning_order_on_and_off_loses_nothing(bench: &Bench<'_, '_>
     publish(bench, 2 * EACH..3 * EACH).await?;
     let all_have_succeeded = || async {
         let is_lost = |number: &u32| !succeeded.lock().contains(&number.to_string().into());
-        expect("what was lost", (0..3 * EACH).filter(is_lost).collect(), vec![])
+        expect(
+            "what was lost",
+            (0..3 * EACH).filter(is_lost).collect(),
+            vec![],
+        )
     };
     bench.eventually(all_have_succeeded).await?;
     replica.stop().await;

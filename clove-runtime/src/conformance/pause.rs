@@ -19,10 +19,18 @@ pub(super) async fn a_pause_and_a_resume_reach_a_running_replica(
     bench.wait_for_state(&replica, State::Paused).await?;
     bench.publish("a", 1..5).await?;
     bystander.exactly(5).await?;
-    expect("the number handled by the end of the pause", replica.seen().len(), 1)?;
+    expect(
+        "the number handled by the end of the pause",
+        replica.seen().len(),
+        1,
+    )?;
 
     bench.admin()?.set_paused(&subscription, false).await?;
-    expect("what was handled", sorted(&[replica.exactly(5).await?]), (0..5).collect())
+    expect(
+        "what was handled",
+        sorted(&[replica.exactly(5).await?]),
+        (0..5).collect(),
+    )
 }
 
 /// The pause comes before the subscription exists, and lasts through a time with no replica.
@@ -38,8 +46,16 @@ pub(super) async fn a_new_replica_starts_paused(bench: &Bench<'_, '_>) -> Result
     let second = subscribed.start(None, |_| async { Ok(()) });
     bench.wait_for_state(&second, State::Paused).await?;
     sleep(QUIET).await;
-    expect("the number handled by the end of the pause", second.seen().len(), 0)?;
+    expect(
+        "the number handled by the end of the pause",
+        second.seen().len(),
+        0,
+    )?;
 
     bench.admin()?.set_paused(&subscription, false).await?;
-    expect("what was handled", sorted(&[second.exactly(5).await?]), (0..5).collect())
+    expect(
+        "what was handled",
+        sorted(&[second.exactly(5).await?]),
+        (0..5).collect(),
+    )
 }

@@ -24,8 +24,16 @@ async fn crash(subscribed: Subscribed) -> Result<Message> {
 pub(super) async fn a_crash_counts_as_a_delivery(bench: &Bench<'_, '_>) -> Result<()> {
     let first = subscribe(bench, 10).await?;
     bench.publish("a", 0..1).await?;
-    expect("the first delivery's count", crash(first).await?.deliveries(), 1)?;
-    let seen = subscribe(bench, 10).await?.start(None, |_| ready(Ok(()))).exactly(1).await?;
+    expect(
+        "the first delivery's count",
+        crash(first).await?.deliveries(),
+        1,
+    )?;
+    let seen = subscribe(bench, 10)
+        .await?
+        .start(None, |_| ready(Ok(())))
+        .exactly(1)
+        .await?;
     expect("the count after a crash", seen[0].message.deliveries(), 2)
 }
 
@@ -42,9 +50,17 @@ pub(super) async fn the_quarantine_keeps_messages_whole(bench: &Bench<'_, '_>) -
     let first = &seen[0].message;
     expect("the body", &first.body()[..], body)?;
     expect("the channel", first.channel(), bench.channel("a"))?;
-    expect("the headers", first.headers(), &[("trace".to_owned(), "é".to_owned())].into())?;
+    expect(
+        "the headers",
+        first.headers(),
+        &[("trace".to_owned(), "é".to_owned())].into(),
+    )?;
     if bench.suite.carries_metadata {
-        expect("the id and the key", (first.id(), first.key()), (Some("id"), Some("key")))?;
+        expect(
+            "the id and the key",
+            (first.id(), first.key()),
+            (Some("id"), Some("key")),
+        )?;
     }
     if bench.is_fifo() {
         expect("the order", numbers(&seen), (0..5).collect())?;
@@ -60,8 +76,14 @@ pub(super) async fn a_poison_message_is_dead_lettered(bench: &Bench<'_, '_>) -> 
     expect("the count in the quarantine", quarantined.deliveries(), 2)?;
 
     let last = subscribe(bench, 2).await?.start(None, |_| ready(Ok(())));
-    let letter = wait_for_letters(bench, bench.subscription("a", "one"), 1).await?.remove(0);
-    expect("the reason", letter.reason.as_str(), "Delivered 2 times without an acknowledgement")?;
+    let letter = wait_for_letters(bench, bench.subscription("a", "one"), 1)
+        .await?
+        .remove(0);
+    expect(
+        "the reason",
+        letter.reason.as_str(),
+        "Delivered 2 times without an acknowledgement",
+    )?;
     expect("the body", &letter.body[..], b"0")?;
     last.exactly(0).await.map(drop)
 }

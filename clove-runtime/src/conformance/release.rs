@@ -31,7 +31,12 @@ impl Stalled {
         let handle = move |_: &_| {
             let earlier = started.fetch_add(1, Ordering::Relaxed);
             let mut allowed = watched.clone();
-            async move { Ok(allowed.wait_for(|allowed| earlier < *allowed).await.map(drop)?) }
+            async move {
+                Ok(allowed
+                    .wait_for(|allowed| earlier < *allowed)
+                    .await
+                    .map(drop)?)
+            }
         };
         let subscribed = bench.subscribe(bench.subscription("a", "one")).await?;
         bench.publish("a", 0..MESSAGES).await?;
@@ -51,7 +56,11 @@ impl Stalled {
         self.resume();
         let received = self.replica.received().await?;
         let seen = self.replica.stop().await;
-        expect("whether anything was read ahead and released", received > seen.len() as u64, true)?;
+        expect(
+            "whether anything was read ahead and released",
+            received > seen.len() as u64,
+            true,
+        )?;
         Ok(seen)
     }
 }
@@ -59,7 +68,9 @@ impl Stalled {
 /// Starts another replica, for the messages that are not among `before`.
 async fn handle_the_rest(bench: &Bench<'_, '_>, before: &[Seen]) -> Result<Vec<Seen>> {
     let successor = bench.listen(bench.subscription("a", "one")).await?;
-    successor.exactly((MESSAGES as usize).saturating_sub(before.len())).await
+    successor
+        .exactly((MESSAGES as usize).saturating_sub(before.len()))
+        .await
 }
 
 pub(super) async fn a_release_loses_nothing_and_counts_as_declared(
@@ -72,10 +83,18 @@ pub(super) async fn a_release_loses_nothing_and_counts_as_declared(
     for Seen { message, .. } in &after {
         expect("the attempt after a release", message.attempt(), 1)?;
         if release == Release::Free {
-            expect("the delivery count after a free release", message.deliveries(), 1)?;
+            expect(
+                "the delivery count after a free release",
+                message.deliveries(),
+                1,
+            )?;
         }
     }
-    expect("what was handled", sorted(&[before, after]), (0..MESSAGES).collect())
+    expect(
+        "what was handled",
+        sorted(&[before, after]),
+        (0..MESSAGES).collect(),
+    )
 }
 
 /// A message that had to wait for its lease to run out would be overtaken by those on the broker.
@@ -84,7 +103,11 @@ pub(super) async fn released_messages_come_back_at_once_and_in_order(
 ) -> Result<()> {
     let before = Stalled::start(bench).await?.stop().await?;
     let after = handle_the_rest(bench, &before).await?;
-    expect("the order", numbers(&[before, after].concat()), (0..MESSAGES).collect())
+    expect(
+        "the order",
+        numbers(&[before, after].concat()),
+        (0..MESSAGES).collect(),
+    )
 }
 
 pub(super) async fn a_pause_keeps_the_read_alive_and_loses_nothing(
@@ -98,7 +121,11 @@ pub(super) async fn a_pause_keeps_the_read_alive_and_loses_nothing(
 
     // The state changes whenever `read` returns.
     let after = stalled.replica.health();
-    expect("the state and its start", (after.state, after.since), (before.state, before.since))?;
+    expect(
+        "the state and its start",
+        (after.state, after.since),
+        (before.state, before.since),
+    )?;
     let seen = stalled.stop().await?;
     if bench.is_fifo() {
         expect("the order", numbers(&seen), (0..MESSAGES).collect())?;

@@ -33,20 +33,47 @@ impl Subscribed {
         delay: Option<Duration>,
         handle: impl Fn(&Message) -> F + Send + Sync + 'static,
     ) -> Replica {
-        let Self { bus, source, subscription, patience } = self;
+        let Self {
+            bus,
+            source,
+            subscription,
+            patience,
+        } = self;
         let seen = watch::Sender::new(Vec::new());
-        let backoff = delay.map(|base| Backoff { base, factor: 1.0, max: base, jitter: false });
-        let recorder = Recorder { seen: seen.clone(), handle };
-        let labels =
-            Labels { name: "conformance", bus: "conformance", system: "clove", subscription };
+        let backoff = delay.map(|base| Backoff {
+            base,
+            factor: 1.0,
+            max: base,
+            jitter: false,
+        });
+        let recorder = Recorder {
+            seen: seen.clone(),
+            handle,
+        };
+        let labels = Labels {
+            name: "conformance",
+            bus: "conformance",
+            system: "clove",
+            subscription,
+        };
         let consumer = Consumer::new(labels, bus.capabilities().retries, recorder);
         let consumer = Consumer {
-            retry: RetryPolicy { attempts: Some(ATTEMPTS), within: None, backoff },
+            retry: RetryPolicy {
+                attempts: Some(ATTEMPTS),
+                within: None,
+                backoff,
+            },
             ..consumer
         };
         let terms = source.terms.clone();
         let group = Group(vec![source.start(Arc::new(consumer))]);
-        Replica { terms, group, bus, seen, patience }
+        Replica {
+            terms,
+            group,
+            bus,
+            seen,
+            patience,
+        }
     }
 }
 
@@ -71,9 +98,15 @@ where
         input: Input<'a>,
         _: Option<(Trigger, Hooks)>,
     ) -> BoxFuture<'a, Result<()>> {
-        let Input::One(message) = input else { unreachable!("no check uses batches") };
-        self.seen
-            .send_modify(|seen| seen.push(Seen { message: message.clone(), at: Instant::now() }));
+        let Input::One(message) = input else {
+            unreachable!("no check uses batches")
+        };
+        self.seen.send_modify(|seen| {
+            seen.push(Seen {
+                message: message.clone(),
+                at: Instant::now(),
+            })
+        });
         Box::pin((self.handle)(message))
     }
 }
@@ -109,11 +142,18 @@ impl Replica {
 
     pub(super) async fn wait_for(&self, count: usize) -> Result<()> {
         let mut seen = self.seen.subscribe();
-        if timeout(self.patience, seen.wait_for(|seen| seen.len() >= count)).await.is_ok() {
+        if timeout(self.patience, seen.wait_for(|seen| seen.len() >= count))
+            .await
+            .is_ok()
+        {
             return Ok(());
         }
         let arrived = self.seen.borrow().len();
-        Err(format!("{arrived} of {count} deliveries arrived; {:?}", self.health()).into())
+        Err(format!(
+            "{arrived} of {count} deliveries arrived; {:?}",
+            self.health()
+        )
+        .into())
     }
 
     /// Waits for `count` deliveries, and fails if another follows. Then shuts down.
@@ -133,7 +173,9 @@ impl Replica {
 }
 
 pub(super) fn numbers(seen: &[Seen]) -> Vec<u32> {
-    seen.iter().filter_map(|seen| str::from_utf8(seen.message.body()).ok()?.parse().ok()).collect()
+    seen.iter()
+        .filter_map(|seen| str::from_utf8(seen.message.body()).ok()?.parse().ok())
+        .collect()
 }
 
 /// The numbers that these replicas handled between them, lowest first.

@@ -24,7 +24,12 @@ pub struct Skipped {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} check(s) passed, {} skipped", self.passed.len(), self.skipped.len())?;
+        write!(
+            f,
+            "{} check(s) passed, {} skipped",
+            self.passed.len(),
+            self.skipped.len()
+        )?;
         for Skipped { check, reason } in &self.skipped {
             write!(f, "\n  skipped {check}: {reason}")?;
         }
@@ -45,7 +50,9 @@ impl Failures {
 impl fmt::Display for Failures {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "the adapter failed {} check(s):", self.0.len())?;
-        self.0.iter().try_for_each(|(name, cause)| write!(f, "\n  {name}: {cause}"))
+        self.0
+            .iter()
+            .try_for_each(|(name, cause)| write!(f, "\n  {name}: {cause}"))
     }
 }
 

@@ -21,7 +21,9 @@ fn fail_once(message: &Message) -> Ready<Result<()>> {
 }
 
 pub(super) async fn a_retry_reaches_only_its_subscription(bench: &Bench<'_, '_>) -> Result<()> {
-    let failing = bench.consume(bench.subscription("a", "one"), None, fail_once).await?;
+    let failing = bench
+        .consume(bench.subscription("a", "one"), None, fail_once)
+        .await?;
     let bystander = bench.listen(bench.subscription("a", "two")).await?;
     bench.publish("a", 0..1).await?;
     failing.exactly(2).await?;
@@ -31,9 +33,16 @@ pub(super) async fn a_retry_reaches_only_its_subscription(bench: &Bench<'_, '_>)
 pub(super) async fn a_retry_carries_the_counter_and_the_message(
     bench: &Bench<'_, '_>,
 ) -> Result<()> {
-    let replica = bench.consume(bench.subscription("a", "one"), None, always_fail).await?;
+    let replica = bench
+        .consume(bench.subscription("a", "one"), None, always_fail)
+        .await?;
     let body: &[u8] = b"\xff\0not UTF-8\r\n";
-    bench.publisher.publish_raw(bench.channel("a"), body).key("key").header("trace", "é").await?;
+    bench
+        .publisher
+        .publish_raw(bench.channel("a"), body)
+        .key("key")
+        .header("trace", "é")
+        .await?;
 
     let seen = replica.exactly(ATTEMPTS as usize).await?;
     expect(
@@ -50,14 +59,20 @@ pub(super) async fn a_retry_carries_the_counter_and_the_message(
             retry.headers().iter().collect(),
             vec![(&"trace".to_owned(), &"é".to_owned())],
         )?;
-        expect("the id and the key", (retry.id(), retry.key()), (first.id(), first.key()))?;
+        expect(
+            "the id and the key",
+            (retry.id(), retry.key()),
+            (first.id(), first.key()),
+        )?;
         expect("the timestamp", retry.timestamp(), first.timestamp())?;
     }
     Ok(())
 }
 
 pub(super) async fn a_retry_keeps_its_concrete_channel(bench: &Bench<'_, '_>) -> Result<()> {
-    let replica = bench.consume(bench.subscription("a.*", "one"), None, fail_once).await?;
+    let replica = bench
+        .consume(bench.subscription("a.*", "one"), None, fail_once)
+        .await?;
     bench.publish("a.x", 0..1).await?;
     expect(
         "the retry's channel",
@@ -70,7 +85,9 @@ pub(super) async fn a_delay_is_waited_out_and_holds_up_nothing(
     bench: &Bench<'_, '_>,
 ) -> Result<()> {
     const DELAY: Duration = Duration::from_secs(2);
-    let replica = bench.consume(bench.subscription("a", "one"), Some(DELAY), fail_once).await?;
+    let replica = bench
+        .consume(bench.subscription("a", "one"), Some(DELAY), fail_once)
+        .await?;
     bench.publish("a", 0..1).await?;
     replica.wait_for(1).await?;
     bench.publish("a", 1..2).await?;
@@ -78,5 +95,9 @@ pub(super) async fn a_delay_is_waited_out_and_holds_up_nothing(
     let seen = replica.exactly(3).await?;
     expect("the order", numbers(&seen), vec![0, 1, 0])?;
     let waited = seen[2].at - seen[0].at;
-    expect(&format!("whether a wait of {waited:?} is at least {DELAY:?}"), waited >= DELAY, true)
+    expect(
+        &format!("whether a wait of {waited:?} is at least {DELAY:?}"),
+        waited >= DELAY,
+        true,
+    )
 }

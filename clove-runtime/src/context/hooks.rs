@@ -28,7 +28,10 @@ impl Hooks {
     where
         F: Future<Output = ()> + Send + 'static,
     {
-        self.0.lock().hooks.push(Box::pin(async move { hook().await }));
+        self.0
+            .lock()
+            .hooks
+            .push(Box::pin(async move { hook().await }));
     }
 
     /// `limit` is the time that each hook gets.
@@ -76,7 +79,10 @@ pub(crate) struct Teardown<T: Borrow<TaskTracker>> {
 
 impl<T: Borrow<TaskTracker>> Teardown<T> {
     pub(crate) fn new(tracker: T) -> Self {
-        Self { hooks: Hooks::default(), tracker }
+        Self {
+            hooks: Hooks::default(),
+            tracker,
+        }
     }
 }
 
@@ -89,7 +95,9 @@ impl<T: Borrow<TaskTracker>> Drop for Teardown<T> {
         {
             drop(stack);
             let hooks = self.hooks.clone();
-            self.tracker.borrow().spawn_on(async move { hooks.run(None).await }, &runtime);
+            self.tracker
+                .borrow()
+                .spawn_on(async move { hooks.run(None).await }, &runtime);
         }
     }
 }

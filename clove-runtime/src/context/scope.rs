@@ -35,8 +35,13 @@ impl<V> Frame<V> {
         cell: &'a OnceCell<Arc<T>>,
         make: impl Future<Output = Result<T>>,
     ) -> Result<&'a Arc<T>, ContextError> {
-        let made = cell.get_or_try_init(|| async { make.await.map(Arc::new) }).await;
-        made.map_err(|error| ContextError::Factory { key, source: error.into_boxed() })
+        let made = cell
+            .get_or_try_init(|| async { make.await.map(Arc::new) })
+            .await;
+        made.map_err(|error| ContextError::Factory {
+            key,
+            source: error.into_boxed(),
+        })
     }
 }
 
@@ -49,7 +54,11 @@ pub struct Scopes<V> {
 
 impl<V: Default> Scopes<V> {
     pub(crate) fn none(teardowns: TaskTracker) -> Self {
-        Self { session: None, request: None, teardowns }
+        Self {
+            session: None,
+            request: None,
+            teardowns,
+        }
     }
 
     /// The open scope that the value called `key` lives in.
@@ -64,12 +73,20 @@ impl<V: Default> Scopes<V> {
     }
 
     pub(crate) fn open(&self, lifetime: Lifetime, trigger: Trigger, hooks: Hooks) -> Self {
-        let frame = Some(Arc::new(Frame { values: V::default(), trigger, hooks }));
+        let frame = Some(Arc::new(Frame {
+            values: V::default(),
+            trigger,
+            hooks,
+        }));
         let (session, request) = match lifetime {
             Lifetime::Session => (frame, None),
             Lifetime::Request => (self.session.clone(), frame),
         };
-        Self { session, request, teardowns: self.teardowns.clone() }
+        Self {
+            session,
+            request,
+            teardowns: self.teardowns.clone(),
+        }
     }
 }
 
@@ -113,7 +130,11 @@ pub async fn open_scope<C: Context>(
     trigger: Trigger,
 ) -> Result<Scope<C>, ContextError> {
     let teardown = Teardown::new(parent.scopes().teardowns.clone());
-    let ctx = parent.with_scopes(parent.scopes().open(lifetime, trigger, teardown.hooks.clone()));
+    let ctx = parent.with_scopes(
+        parent
+            .scopes()
+            .open(lifetime, trigger, teardown.hooks.clone()),
+    );
     let scope = Scope { ctx, teardown };
     match scope.make_eager(lifetime).await {
         Ok(()) => Ok(scope),

@@ -26,16 +26,22 @@ pub struct Batch {
 
 impl Batch {
     pub(super) fn new(messages: Vec<Message>) -> Self {
-        Self { undecoded: messages.iter().map(|_| None).collect(), messages }
+        Self {
+            undecoded: messages.iter().map(|_| None).collect(),
+            messages,
+        }
     }
 
     /// The payloads that decode, and their messages.
     pub fn decode<T>(&mut self, decode: impl Fn(&Message) -> Result<T>) -> (Vec<T>, &[Message]) {
-        let (mut payloads, mut slots) =
-            (Vec::with_capacity(self.messages.len()), self.undecoded.iter_mut());
+        let (mut payloads, mut slots) = (
+            Vec::with_capacity(self.messages.len()),
+            self.undecoded.iter_mut(),
+        );
         self.messages.retain(|message| {
-            let error =
-                catching_now(|| decode(message)).map(|payload| payloads.push(payload)).err();
+            let error = catching_now(|| decode(message))
+                .map(|payload| payloads.push(payload))
+                .err();
             let is_kept = error.is_none();
             if let Some(slot) = slots.next() {
                 *slot = error;
@@ -90,16 +96,20 @@ impl BatchError {
 
     /// What the handler returns: `Ok` if nothing was added.
     pub fn into_result(self) -> Result<()> {
-        if self.0.is_empty() { Ok(()) } else { Err(self.into()) }
+        if self.0.is_empty() {
+            Ok(())
+        } else {
+            Err(self.into())
+        }
     }
 }
 
 impl fmt::Display for BatchError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} message(s) of a batch failed", self.0.len())?;
-        self.0
-            .last_key_value()
-            .map_or(Ok(()), |(index, error)| write!(f, ", the last at index {index}: {error}"))
+        self.0.last_key_value().map_or(Ok(()), |(index, error)| {
+            write!(f, ", the last at index {index}: {error}")
+        })
     }
 }
 

@@ -84,8 +84,11 @@ impl Consumer {
     /// Records that one of the engine's tasks has died. The log comes last, since it may be the cause.
     pub(crate) fn fail(&self, error: &Error) {
         let name = self.labels.name;
-        self.status.stop(&format!("one of Clove's own tasks {error}"));
-        self.fatal.set(format!("The consumer `{name}` stopped: one of Clove's own tasks {error}"));
+        self.status
+            .stop(&format!("one of Clove's own tasks {error}"));
+        self.fatal.set(format!(
+            "The consumer `{name}` stopped: one of Clove's own tasks {error}"
+        ));
         tracing::error!(consumer = name, "stopped: one of Clove's own tasks {error}");
     }
 
@@ -96,7 +99,10 @@ impl Consumer {
         is_excused: impl FnOnce(CallResult) -> bool,
     ) -> Outcome {
         let delivering = async {
-            let error = self.run(Input::One(message), self.trigger(message)).await.err();
+            let error = self
+                .run(Input::One(message), self.trigger(message))
+                .await
+                .err();
             let is_excused = is_excused(CallResult::of(&[error.as_ref()]));
             self.judge(message, error.as_ref(), is_excused)
         };
@@ -112,20 +118,27 @@ impl Consumer {
     ) -> Vec<Outcome> {
         let delivering = async {
             let mut batch = Batch::new(messages.to_vec());
-            let error = self.run(Input::Batch(&mut batch), self.trigger(&messages[0])).await.err();
+            let error = self
+                .run(Input::Batch(&mut batch), self.trigger(&messages[0]))
+                .await
+                .err();
             let errors: Vec<_> = batch.errors(error.as_ref()).collect();
             let is_excused = is_excused(CallResult::of(&errors));
             let judge = |(message, error)| self.judge(message, error, is_excused);
             messages.iter().zip(errors).map(judge).collect()
         };
-        delivering.instrument(telemetry::delivery_span(&self.labels, messages, true)).await
+        delivering
+            .instrument(telemetry::delivery_span(&self.labels, messages, true))
+            .await
     }
 
     async fn run(&self, input: Input<'_>, trigger: Option<Trigger>) -> Result<()> {
         let _running = self.meters.start();
         let teardown = self.teardowns.as_ref().map(Teardown::new);
-        let handling =
-            self.handler.call(input, trigger.zip(teardown.as_ref().map(|it| it.hooks.clone())));
+        let handling = self.handler.call(
+            input,
+            trigger.zip(teardown.as_ref().map(|it| it.hooks.clone())),
+        );
         let result = match self.timeout {
             None => catching(handling).await,
             // Inside `catching`, because a handler can also panic as it is cancelled.
@@ -158,9 +171,16 @@ impl Consumer {
                 return outcome;
             }
             let reason = "Deferred on a bus that never redelivers".to_owned();
-            outcome = Outcome::Reject { reason, failures: message.failures() };
+            outcome = Outcome::Reject {
+                reason,
+                failures: message.failures(),
+            };
         }
-        self.record(message, &outcome, Some(error).filter(|error| error.is_failure()));
+        self.record(
+            message,
+            &outcome,
+            Some(error).filter(|error| error.is_failure()),
+        );
         outcome
     }
 
@@ -169,13 +189,20 @@ impl Consumer {
     pub(crate) fn record(&self, message: &Message, outcome: &Outcome, failure: Option<&Error>) {
         self.meters.count(outcome);
         telemetry::mark_failed(outcome.label());
-        let Some(suppressed) = self.log_limit.admit() else { return };
+        let Some(suppressed) = self.log_limit.admit() else {
+            return;
+        };
         // The delivery's span has these, unless the log level hides it.
         let is_bare = self.batch.is_some() || tracing::Span::current().is_disabled();
         let consumer = is_bare.then_some(self.labels.name);
         let id = message.id().filter(|_| is_bare);
         match (outcome, failure) {
-            (Outcome::Retry { delay, failures, .. }, Some(error)) => {
+            (
+                Outcome::Retry {
+                    delay, failures, ..
+                },
+                Some(error),
+            ) => {
                 let error = text::printable(&text::bounded(&error.to_string()));
                 let next = if *failures == message.failures() {
                     "to be tried again once the breaker closes".to_owned()
@@ -185,10 +212,22 @@ impl Consumer {
                 tracing::warn!(consumer, id, suppressed, "failed, {next}: {error}");
             }
             (Outcome::Reject { reason, .. }, Some(_)) => {
-                tracing::error!(consumer, id, suppressed, "rejected: {}", text::printable(reason));
+                tracing::error!(
+                    consumer,
+                    id,
+                    suppressed,
+                    "rejected: {}",
+                    text::printable(reason)
+                );
             }
             (Outcome::Reject { reason, .. }, None) => {
-                tracing::warn!(consumer, id, suppressed, "rejected: {}", text::printable(reason));
+                tracing::warn!(
+                    consumer,
+                    id,
+                    suppressed,
+                    "rejected: {}",
+                    text::printable(reason)
+                );
             }
             _ => {}
         }
@@ -196,7 +235,13 @@ impl Consumer {
 }
 
 async fn with_timeout(limit: Duration, handling: impl Future<Output = Result<()>>) -> Result<()> {
-    let timed_out =
-        |_| format!("the handler timed out after {}", humantime::format_duration(limit));
-    tokio::time::timeout(limit, handling).await.map_err(timed_out)?
+    let timed_out = |_| {
+        format!(
+            "the handler timed out after {}",
+            humantime::format_duration(limit)
+        )
+    };
+    tokio::time::timeout(limit, handling)
+        .await
+        .map_err(timed_out)?
 }

@@ -70,11 +70,27 @@ impl Gate {
             (Open | Releasing | Quarantine, QuarantineDue) => Clearing,
             (Clearing, Cleared) => Quarantine,
             (Quarantine, QuarantineEmpty) => Releasing,
-            (Open | Releasing, Pause) => Paused { quarantine_due: false },
-            (Clearing | Quarantine, Pause) => Paused { quarantine_due: true },
-            (Paused { .. }, QuarantineDue) => Paused { quarantine_due: true },
-            (Paused { quarantine_due: false }, Resume) => Releasing,
-            (Paused { quarantine_due: true }, Resume) => Clearing,
+            (Open | Releasing, Pause) => Paused {
+                quarantine_due: false,
+            },
+            (Clearing | Quarantine, Pause) => Paused {
+                quarantine_due: true,
+            },
+            (Paused { .. }, QuarantineDue) => Paused {
+                quarantine_due: true,
+            },
+            (
+                Paused {
+                    quarantine_due: false,
+                },
+                Resume,
+            ) => Releasing,
+            (
+                Paused {
+                    quarantine_due: true,
+                },
+                Resume,
+            ) => Clearing,
             _ => self,
         }
     }

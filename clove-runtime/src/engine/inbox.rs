@@ -49,15 +49,23 @@ impl<R: Clone> Inbox<R> {
     pub fn push(&self, deliveries: impl IntoIterator<Item = Delivery<R>>) {
         let deliveries = Vec::from_iter(deliveries);
         let now = Instant::now();
-        self.0.ledger.update(|ledger| ledger.receive(deliveries, now));
+        self.0
+            .ledger
+            .update(|ledger| ledger.receive(deliveries, now));
     }
 
     /// For a message that was published with a delay, and has arrived with `remaining` still to go by
     /// the broker's clock. Clove passes it to the source's `retry`, and no handler sees it yet.
     pub fn postpone(&self, delivery: Delivery<R>, remaining: Duration) {
         let headers = Box::new(delivery.message.headers().clone());
-        let write = Write::Retry { delivery, delay: remaining, headers };
-        self.0.ledger.update(|ledger| ledger.unsettled_mut().add(write, None));
+        let write = Write::Retry {
+            delivery,
+            delay: remaining,
+            headers,
+        };
+        self.0
+            .ledger
+            .update(|ledger| ledger.unsettled_mut().add(write, None));
     }
 
     /// Reports whether an operator has paused the subscription: before the first fetch of each `read`,
@@ -77,8 +85,12 @@ impl<R: Clone> Inbox<R> {
     /// Handlers that are running go on, and the source still gets their verdicts. The result ends
     /// when those are settled, and need not be awaited.
     pub fn revoke(&self, is_lost: impl Fn(&R) -> bool) -> impl Future<Output = ()> {
-        self.0.ledger.update(|ledger| ledger.waiting_mut().remove(&is_lost));
-        self.0.ledger.wait_until(Signal::Any, move |ledger| !ledger.receipts().any(&is_lost))
+        self.0
+            .ledger
+            .update(|ledger| ledger.waiting_mut().remove(&is_lost));
+        self.0
+            .ledger
+            .wait_until(Signal::Any, move |ledger| !ledger.receipts().any(&is_lost))
     }
 
     /// Reports that the quarantine may have messages that no replica is running. Clove then looks.
@@ -94,7 +106,9 @@ impl<R: Clone> Inbox<R> {
     /// How many messages wait for a handler, and their bytes: for a source that cannot hold the
     /// broker back, and must drop what does not fit.
     pub fn waiting(&self) -> (usize, usize) {
-        self.0.ledger.read(|ledger| (ledger.waiting().ready_len(), ledger.waiting().ready_bytes()))
+        self.0
+            .ledger
+            .read(|ledger| (ledger.waiting().ready_len(), ledger.waiting().ready_bytes()))
     }
 
     /// Counts messages that the source had to drop, for the metrics.
@@ -122,7 +136,10 @@ impl<R: Clone> Fetch<'_, R> {
     /// Waits until the demand is no longer open. The source must then stop the broker from sending,
     /// push what was on its way, and drop this. Safe to cancel.
     pub async fn interrupted(&self) {
-        self.0.ledger.wait_until(Signal::Phase, |ledger| !ledger.gate().is_open()).await;
+        self.0
+            .ledger
+            .wait_until(Signal::Phase, |ledger| !ledger.gate().is_open())
+            .await;
     }
 }
 

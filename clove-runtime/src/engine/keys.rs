@@ -102,7 +102,9 @@ impl<R> Keys<R> {
 
     /// Keeps a head whose retry another replica has scheduled. Returns one that may start.
     pub(super) fn hold_until_due(&mut self, head: Delivery<R>) -> Option<Delivery<R>> {
-        let Some(wait) = head.message.remaining_wait() else { return Some(head) };
+        let Some(wait) = head.message.remaining_wait() else {
+            return Some(head);
+        };
         self.retry_at(Instant::now() + wait.min(LONGEST_DELAY), head);
         None
     }
@@ -112,7 +114,11 @@ impl<R> Keys<R> {
     }
 
     pub(super) fn pop_due(&mut self, now: Instant) -> Option<Delivery<R>> {
-        let head = self.retries.first_entry().filter(|entry| entry.key().0 <= now)?.remove();
+        let head = self
+            .retries
+            .first_entry()
+            .filter(|entry| entry.key().0 <= now)?
+            .remove();
         Some(self.uncount(head))
     }
 
@@ -122,7 +128,9 @@ impl<R> Keys<R> {
         &mut self,
         is_chosen: impl Fn(&R) -> bool,
     ) -> (Vec<Delivery<R>>, Vec<Delivery<R>>) {
-        let heads = self.retries.extract_if(.., |_, head| is_chosen(&head.receipt));
+        let heads = self
+            .retries
+            .extract_if(.., |_, head| is_chosen(&head.receipt));
         let heads: Vec<_> = heads.map(|(_, head)| head).collect();
         let mut others = Vec::new();
         for queue in self.behind.values_mut() {
@@ -132,7 +140,11 @@ impl<R> Keys<R> {
             *queue = kept;
         }
         self.len -= heads.len() + others.len();
-        self.bytes -= heads.iter().chain(&others).map(|it| it.message.size()).sum::<usize>();
+        self.bytes -= heads
+            .iter()
+            .chain(&others)
+            .map(|it| it.message.size())
+            .sum::<usize>();
         (heads, others)
     }
 
@@ -145,7 +157,10 @@ impl<R> Keys<R> {
     }
 
     pub(super) fn receipts(&self) -> impl Iterator<Item = &R> {
-        self.retries.values().chain(self.behind.values().flatten()).map(|it| &it.receipt)
+        self.retries
+            .values()
+            .chain(self.behind.values().flatten())
+            .map(|it| &it.receipt)
     }
 
     fn uncount(&mut self, delivery: Delivery<R>) -> Delivery<R> {

@@ -46,7 +46,11 @@ pub(super) struct Ledger<R> {
 impl<R: Clone> Ledger<R> {
     pub(super) fn new(policy: Policy, throttle: Throttle) -> Self {
         Self {
-            gate: if throttle.turn == Turn::Standby { Gate::Standby } else { Gate::Open },
+            gate: if throttle.turn == Turn::Standby {
+                Gate::Standby
+            } else {
+                Gate::Open
+            },
             policy,
             throttle,
             fetches: 0,
@@ -74,7 +78,11 @@ impl<R: Clone> Ledger<R> {
         if self.waiting.has_suspects() {
             self.apply(Event::QuarantineDue);
         }
-        self.apply(if self.throttle.pauses_reading() { Event::Pause } else { Event::Resume });
+        self.apply(if self.throttle.pauses_reading() {
+            Event::Pause
+        } else {
+            Event::Resume
+        });
         // A broker that is still sending would send a released message straight back here.
         if !self.gate.is_open() && self.fetches == 0 {
             self.move_unstarted();
@@ -90,7 +98,8 @@ impl<R: Clone> Ledger<R> {
         // its turn. It then releases them in one go, when no head can come back for a retry.
         let is_leaving = self.policy.is_ordered() && self.gate.is_leaving();
         if self.waiting.has_suspects() && !is_leaving {
-            self.unsettled.add(Write::Quarantine(self.waiting.take_suspects()), None);
+            self.unsettled
+                .add(Write::Quarantine(self.waiting.take_suspects()), None);
         }
         let released = match self.gate {
             _ if !self.policy.can_release() || self.waiting.len() == 0 => return,
@@ -170,7 +179,11 @@ impl<R: Clone> Ledger<R> {
         };
         if let Some(Delivery { message, receipt }) = &next {
             let id = message.shared_id();
-            self.slots[slot] = Some(Slot { receipt: receipt.clone(), id, since: now });
+            self.slots[slot] = Some(Slot {
+                receipt: receipt.clone(),
+                id,
+                since: now,
+            });
             self.running += 1;
         }
         next
@@ -203,7 +216,10 @@ impl<R: Clone> Ledger<R> {
             self.end_turn();
         }
         if self.throttle.is_suspended() {
-            self.running -= self.slots[slots].iter_mut().filter_map(Option::take).count();
+            self.running -= self.slots[slots]
+                .iter_mut()
+                .filter_map(Option::take)
+                .count();
             self.waiting.put_back(std::mem::take(batch), now);
             self.throttle.cancel_probe();
         }
@@ -217,10 +233,15 @@ impl<R: Clone> Ledger<R> {
         now: Instant,
     ) {
         // The slot is empty if a shutdown gave up on a handler that it could not cancel.
-        let Some(Slot { receipt, since, .. }) = self.slots[slot].take() else { return };
+        let Some(Slot { receipt, since, .. }) = self.slots[slot].take() else {
+            return;
+        };
         self.running -= 1;
         self.pace.handled(now - since);
-        let key = self.policy.is_ordered().then(|| delivery.message.order_key());
+        let key = self
+            .policy
+            .is_ordered()
+            .then(|| delivery.message.order_key());
         match (self.waiting.keys_mut(), outcome) {
             (_, Outcome::Ack) => self.unsettled.add_ack(receipt, key),
             // A copy would go behind the key's later messages, so the message stays here.
@@ -231,10 +252,24 @@ impl<R: Clone> Ledger<R> {
             }
             (None, Outcome::Retry { delay, headers, .. }) => {
                 let headers = Box::new(headers);
-                self.unsettled.add(Write::Retry { delivery, delay, headers }, None);
+                self.unsettled.add(
+                    Write::Retry {
+                        delivery,
+                        delay,
+                        headers,
+                    },
+                    None,
+                );
             }
             (_, Outcome::Reject { reason, failures }) => {
-                self.unsettled.add(Write::Reject { delivery, reason, failures }, key);
+                self.unsettled.add(
+                    Write::Reject {
+                        delivery,
+                        reason,
+                        failures,
+                    },
+                    key,
+                );
             }
         }
     }
@@ -244,7 +279,12 @@ impl<R: Clone> Ledger<R> {
     pub(super) fn abandon(&mut self) -> (Vec<Option<SmolStr>>, usize) {
         self.apply(Event::HandlersGone);
         self.running = 0;
-        let ids = self.slots.iter_mut().filter_map(Option::take).map(|slot| slot.id).collect();
+        let ids = self
+            .slots
+            .iter_mut()
+            .filter_map(Option::take)
+            .map(|slot| slot.id)
+            .collect();
         let dropped = self.waiting.remove(|_| !self.policy.can_release());
         (ids, dropped.len())
     }
@@ -308,7 +348,11 @@ impl<R: Clone> Ledger<R> {
         let ahead = if has_space { self.pace.ahead(slots) } else { 0 };
         let room = (slots + ahead).saturating_sub(self.running + coming);
         let permitted = self.throttle.starts_allowed().saturating_sub(coming);
-        if room >= ahead / 4 { room.min(permitted) } else { 0 }
+        if room >= ahead / 4 {
+            room.min(permitted)
+        } else {
+            0
+        }
     }
 
     /// The most messages to hold at once.
@@ -318,8 +362,15 @@ impl<R: Clone> Ledger<R> {
             return held_back;
         }
         let by_pace = self.slots.len() + self.pace.ahead(self.slots.len());
-        let by_rate = self.throttle.permits.as_ref().map(|permits| self.running + permits.burst());
-        held_back + self.probe_candidates().unwrap_or(by_pace.min(by_rate.unwrap_or(by_pace)))
+        let by_rate = self
+            .throttle
+            .permits
+            .as_ref()
+            .map(|permits| self.running + permits.burst());
+        held_back
+            + self
+                .probe_candidates()
+                .unwrap_or(by_pace.min(by_rate.unwrap_or(by_pace)))
     }
 
     pub(super) fn has_held_back_enough(&self) -> bool {
@@ -336,7 +387,8 @@ impl<R: Clone> Ledger<R> {
             return None;
         }
         let breaker = self.throttle.breaker.as_ref();
-        self.waiting.find_ready(|message| breaker.is_none_or(|breaker| breaker.accepts(message)))
+        self.waiting
+            .find_ready(|message| breaker.is_none_or(|breaker| breaker.accepts(message)))
     }
 
     /// The usual state under load: handlers are running, and only their pace limits anything. The
@@ -359,7 +411,9 @@ impl<R: Clone> Ledger<R> {
             Gate::Quarantine => self.waiting.group_len(),
             _ => self.next_ready().map_or(0, |_| self.waiting.ready_len()),
         };
-        candidates.min(self.free_slots()).min(self.throttle.starts_allowed())
+        candidates
+            .min(self.free_slots())
+            .min(self.throttle.starts_allowed())
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -408,7 +462,9 @@ impl<R: Clone> Ledger<R> {
 
     pub(super) fn receipts(&self) -> impl Iterator<Item = &R> {
         let running = self.slots.iter().flatten().map(|slot| &slot.receipt);
-        running.chain(self.waiting.receipts()).chain(self.unsettled.receipts())
+        running
+            .chain(self.waiting.receipts())
+            .chain(self.unsettled.receipts())
     }
 }
 

@@ -96,7 +96,12 @@ impl<R: Clone> Monitor<R> {
     pub(super) fn new(ledger: Ledger<R>, workers: usize) -> Self {
         let seen = Summary::of(&ledger);
         Self {
-            state: Mutex::new(State { ledger, seen, wants_room: None, wants_any: false }),
+            state: Mutex::new(State {
+                ledger,
+                seen,
+                wants_room: None,
+                wants_any: false,
+            }),
             workers,
             work: Notify::new(),
             acks: Notify::new(),
@@ -114,16 +119,29 @@ impl<R: Clone> Monitor<R> {
     /// Changes the ledger, and wakes the tasks that were waiting for the result.
     pub(super) fn update<T>(&self, change: impl FnOnce(&mut Ledger<R>) -> T) -> T {
         let mut guard = self.state.lock();
-        let State { ledger, seen, wants_room, wants_any } = &mut *guard;
+        let State {
+            ledger,
+            seen,
+            wants_room,
+            wants_any,
+        } = &mut *guard;
         let result = change(ledger);
         ledger.advance();
         let now = Summary::of(ledger);
-        let new_work = now.startable.saturating_sub(seen.startable).min(self.workers);
+        let new_work = now
+            .startable
+            .saturating_sub(seen.startable)
+            .min(self.workers);
         let signals = [
             (&self.work, now.gate != seen.gate),
             (&self.acks, now.has_acks && !seen.has_acks),
             (&self.writes, now.has_writes && !seen.has_writes),
-            (&self.room, wants_room.take_if(|requested| ledger.room(*requested) > 0).is_some()),
+            (
+                &self.room,
+                wants_room
+                    .take_if(|requested| ledger.room(*requested) > 0)
+                    .is_some(),
+            ),
             (&self.phase, now.phase != seen.phase),
             (&self.any, std::mem::take(wants_any)),
         ];
@@ -165,7 +183,8 @@ impl<R: Clone> Monitor<R> {
 
     /// [`wait`](Self::wait), for a condition.
     pub(super) async fn wait_until(&self, signal: Signal, holds: impl Fn(&Ledger<R>) -> bool) {
-        self.wait(signal, |ledger| holds(ledger).then_some(())).await;
+        self.wait(signal, |ledger| holds(ledger).then_some(()))
+            .await;
     }
 
     /// Like [`wait`](Self::wait), for a check that takes what it finds. Not for `Room` or `Any`.

@@ -18,8 +18,11 @@ pub(super) struct Pace {
 
 impl Pace {
     pub(super) fn handled(&mut self, took: Duration) {
-        self.handler_time =
-            if self.handled == 0 { took } else { (self.handler_time * 7 + took) / 8 };
+        self.handler_time = if self.handled == 0 {
+            took
+        } else {
+            (self.handler_time * 7 + took) / 8
+        };
         self.handled = self.handled.saturating_add(1);
     }
 
@@ -37,7 +40,10 @@ impl Pace {
     pub(super) fn ahead(&self, slots: usize) -> usize {
         let by_time = HORIZON.div_duration_f32(self.handler_time) * slots as f32;
         let by_size = MAX_BYTES / self.message_size.max(1);
-        (by_time as usize).min(by_size).min(self.handled).min(MAX_MESSAGES)
+        (by_time as usize)
+            .min(by_size)
+            .min(self.handled)
+            .min(MAX_MESSAGES)
     }
 }
 

@@ -115,8 +115,14 @@ async fn talk_to_broker<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt
         )
     };
     let finished = async {
-        shared.ledger.wait_until(Signal::Phase, |ledger| ledger.gate() == Gate::Stopped).await;
-        shared.ledger.wait_until(Signal::Any, Ledger::is_settled).await;
+        shared
+            .ledger
+            .wait_until(Signal::Phase, |ledger| ledger.gate() == Gate::Stopped)
+            .await;
+        shared
+            .ledger
+            .wait_until(Signal::Any, Ledger::is_settled)
+            .await;
     };
     tokio::select! {
         biased;
@@ -127,12 +133,17 @@ async fn talk_to_broker<S: Source>(source: Arc<S>, shared: Arc<Shared<S::Receipt
         turn::unlock(&*source, &shared).await;
     }
     if let Err(error) = catching(source.close()).await {
-        shared.consumer.status.warn(&format!("the subscription did not close cleanly: {error}"));
+        shared
+            .consumer
+            .status
+            .warn(&format!("the subscription did not close cleanly: {error}"));
     }
 }
 
 async fn keep_reading<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
-    let Shared { consumer, ledger, .. } = &*inbox.0;
+    let Shared {
+        consumer, ledger, ..
+    } = &*inbox.0;
     let mut failures = 0_u32;
     loop {
         let began = Instant::now();
@@ -147,7 +158,11 @@ async fn keep_reading<S: Source>(source: &S, inbox: &Inbox<S::Receipt>) {
         ledger.update(Ledger::slow_start);
         // Messages may have been lost on their way, and the next turn begins with those.
         ledger.update(Ledger::end_turn);
-        failures = if began.elapsed() > STABLE_READ { 1 } else { failures.saturating_add(1) };
+        failures = if began.elapsed() > STABLE_READ {
+            1
+        } else {
+            failures.saturating_add(1)
+        };
         sleep(Backoff::RECONNECT.delay(failures)).await;
     }
 }
@@ -224,7 +239,9 @@ impl<S: Source> Running for Engine<S> {
 
     fn finish(&self, deadline: Instant) -> BoxFuture<'_, ()> {
         Box::pin(async move {
-            let Shared { consumer, ledger, .. } = &*self.shared;
+            let Shared {
+                consumer, ledger, ..
+            } = &*self.shared;
             let name = consumer.labels.name;
             let mut workers = std::mem::take(&mut *self.workers.lock());
             // A handler that blocks its thread cannot be cancelled.
@@ -247,7 +264,12 @@ impl<S: Source> Running for Engine<S> {
                 ));
             }
             let is_standby = ledger.read(|ledger| ledger.throttle().hold() == Some(Hold::Standby));
-            let count = dropped + if is_standby { 0 } else { self.source.backlog(None) };
+            let count = dropped
+                + if is_standby {
+                    0
+                } else {
+                    self.source.backlog(None)
+                };
             if count > 0 {
                 consumer.meters.dropped(count);
                 tracing::warn!(

@@ -32,15 +32,21 @@ pub(super) async fn send_acks<S: Source>(source: &S, shared: &Shared<S::Receipt>
             Ok(()) => Vec::new(),
             Err(error) => not_acked(batch.len(), &error),
         };
-        shared.ledger.update(|ledger| ledger.unsettled_mut().acks_answered(batch.len(), &failed));
+        shared
+            .ledger
+            .update(|ledger| ledger.unsettled_mut().acks_answered(batch.len(), &failed));
         batch.clear();
     }
 }
 
 /// The positions in a batch of `count` acks that `error` failed, in order.
 fn not_acked(count: usize, error: &Error) -> Vec<usize> {
-    let failed: Option<HashSet<_>> = error.find().map(|it: &PartialAck| it.failed.iter().collect());
-    (0..count).filter(|at| failed.as_ref().is_none_or(|failed| failed.contains(at))).collect()
+    let failed: Option<HashSet<_>> = error
+        .find()
+        .map(|it: &PartialAck| it.failed.iter().collect());
+    (0..count)
+        .filter(|at| failed.as_ref().is_none_or(|failed| failed.contains(at)))
+        .collect()
 }
 
 /// Writes go side by side, so one that is refused holds up no other.
@@ -60,7 +66,14 @@ pub(super) async fn send_writes<S: Source>(source: &S, shared: &Shared<S::Receip
             never = progress => never,
         };
         for (ticket, write) in unsent {
-            sending.push(Sender { source, shared, ticket }.send(write));
+            sending.push(
+                Sender {
+                    source,
+                    shared,
+                    ticket,
+                }
+                .send(write),
+            );
         }
     }
 }
@@ -77,11 +90,23 @@ impl<S: Source> Sender<'_, S> {
         let source = self.source;
         let policy = &self.shared.policy;
         match &*write {
-            Write::Retry { delivery, delay, headers } => {
-                self.repeat("a retry", || source.retry(delivery, *delay, headers)).await;
+            Write::Retry {
+                delivery,
+                delay,
+                headers,
+            } => {
+                self.repeat("a retry", || source.retry(delivery, *delay, headers))
+                    .await;
             }
-            Write::Reject { delivery, reason, failures } => {
-                self.repeat("a dead letter", || source.reject(delivery, reason, *failures)).await;
+            Write::Reject {
+                delivery,
+                reason,
+                failures,
+            } => {
+                self.repeat("a dead letter", || {
+                    source.reject(delivery, reason, *failures)
+                })
+                .await;
             }
             Write::Ack(receipts) => {
                 let left = Mutex::new(receipts.clone());
@@ -107,12 +132,18 @@ impl<S: Source> Sender<'_, S> {
                     join_all(round.iter().map(|suspect| self.quarantine(suspect))).await;
                 }
                 // The gate does not wait for a move that was refused at first.
-                if self.shared.ledger.read(|ledger| ledger.unsettled().is_refused(self.ticket)) {
+                if self
+                    .shared
+                    .ledger
+                    .read(|ledger| ledger.unsettled().is_refused(self.ticket))
+                {
                     self.shared.quarantine_hint.notify_one();
                 }
             }
         }
-        self.shared.ledger.update(|ledger| ledger.unsettled_mut().mark_accepted(self.ticket));
+        self.shared
+            .ledger
+            .update(|ledger| ledger.unsettled_mut().mark_accepted(self.ticket));
     }
 
     async fn quarantine(&self, suspect: &Delivery<S::Receipt>) {
@@ -133,7 +164,9 @@ impl<S: Source> Sender<'_, S> {
         let mut failures = 0_u32;
         let mut _reported = None;
         while let Err(error) = catching(async { write().await }).await {
-            self.shared.ledger.update(|ledger| ledger.unsettled_mut().mark_refused(self.ticket));
+            self.shared
+                .ledger
+                .update(|ledger| ledger.unsettled_mut().mark_refused(self.ticket));
             let problem = format!("{what} could not be written, and will be tried again: {error}");
             _reported = Some(self.shared.consumer.status.report(&problem));
             failures = failures.saturating_add(1);

@@ -53,10 +53,18 @@ impl<R: Clone> Shared<R> {
     /// Dead-letters a message without running its handler.
     pub(super) fn reject(&self, delivery: Delivery<R>, reason: &str, failures: u32) {
         let reason = text::bounded(reason);
-        let outcome = Outcome::Reject { reason: reason.clone(), failures };
+        let outcome = Outcome::Reject {
+            reason: reason.clone(),
+            failures,
+        };
         self.consumer.record(&delivery.message, &outcome, None);
-        let write = Write::Reject { delivery, reason, failures };
-        self.ledger.update(|ledger| ledger.unsettled_mut().add(write, None));
+        let write = Write::Reject {
+            delivery,
+            reason,
+            failures,
+        };
+        self.ledger
+            .update(|ledger| ledger.unsettled_mut().add(write, None));
     }
 
     /// Tells the breaker how a call of the handler ended. Returns whether a failure is excused.
@@ -69,7 +77,8 @@ impl<R: Clone> Shared<R> {
     }
 
     pub(super) fn set_paused(&self, is_paused: bool) {
-        self.ledger.update(|ledger| ledger.throttle_mut().is_paused = is_paused);
+        self.ledger
+            .update(|ledger| ledger.throttle_mut().is_paused = is_paused);
         self.pause_reported.notify_one();
     }
 
@@ -79,7 +88,10 @@ impl<R: Clone> Shared<R> {
             let throttle = ledger.throttle();
             Some(match throttle.hold()? {
                 Hold::Paused => (State::Paused, "paused by an operator".to_owned()),
-                Hold::Standby => (State::Standby, "waiting to be the active replica".to_owned()),
+                Hold::Standby => (
+                    State::Standby,
+                    "waiting to be the active replica".to_owned(),
+                ),
                 Hold::BreakerOpen => {
                     let error = throttle.breaker.as_ref()?.last_error();
                     (State::Paused, format!("the breaker is open: {error}"))
@@ -90,11 +102,14 @@ impl<R: Clone> Shared<R> {
     }
 
     pub(super) fn held(&self) -> Vec<R> {
-        self.ledger.read(|ledger| ledger.receipts().cloned().collect())
+        self.ledger
+            .read(|ledger| ledger.receipts().cloned().collect())
     }
 
     /// Waits until a message is held, so that an idle subscription sets no timer.
     pub(super) async fn busy(&self) {
-        self.ledger.wait_until(Signal::Phase, |ledger| !ledger.is_empty()).await;
+        self.ledger
+            .wait_until(Signal::Phase, |ledger| !ledger.is_empty())
+            .await;
     }
 }

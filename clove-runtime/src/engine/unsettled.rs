@@ -63,14 +63,21 @@ impl<R: Clone> Unsettled<R> {
     /// positions `failed`, which are in order.
     pub(super) fn acks_answered(&mut self, count: usize, failed: &[usize]) {
         let mut failed_keys = Vec::new();
-        for (position, key) in self.ack_keys.drain(..count.min(self.ack_keys.len())).enumerate() {
+        for (position, key) in self
+            .ack_keys
+            .drain(..count.min(self.ack_keys.len()))
+            .enumerate()
+        {
             match failed.binary_search(&position) {
                 Ok(_) => failed_keys.push(key),
                 Err(_) => self.settled_keys.push_back(key),
             }
         }
         if !failed.is_empty() {
-            let receipts = failed.iter().map(|&position| self.acks[position].clone()).collect();
+            let receipts = failed
+                .iter()
+                .map(|&position| self.acks[position].clone())
+                .collect();
             self.add(Write::Ack(receipts), failed_keys);
         }
         self.acks.drain(..count);
@@ -120,9 +127,12 @@ impl<R: Clone> Unsettled<R> {
     }
 
     pub(super) fn mark_accepted(&mut self, ticket: Ticket) {
-        let Some(write) = self.writes.remove(&ticket) else { return };
+        let Some(write) = self.writes.remove(&ticket) else {
+            return;
+        };
         self.refused.remove(&ticket);
-        self.settled_keys.extend(self.write_keys.remove(&ticket).into_iter().flatten());
+        self.settled_keys
+            .extend(self.write_keys.remove(&ticket).into_iter().flatten());
         self.messages -= write.receipts().count();
         self.bytes -= write.bytes();
         self.moves.remove(&ticket);
@@ -151,6 +161,8 @@ impl<R: Clone> Unsettled<R> {
     }
 
     pub(super) fn receipts(&self) -> impl Iterator<Item = &R> {
-        self.acks.iter().chain(self.writes.values().flat_map(|write| write.receipts()))
+        self.acks
+            .iter()
+            .chain(self.writes.values().flat_map(|write| write.receipts()))
     }
 }

@@ -16,15 +16,20 @@ const LONG_RUNNING: Duration = Duration::from_secs(30);
 const WAIT_CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
 pub(super) async fn renew_leases<S: Source>(source: &S, shared: &Shared<S::Receipt>) {
-    let Some(lease) = shared.terms.lease else { return };
+    let Some(lease) = shared.terms.lease else {
+        return;
+    };
     let mut _reported = None;
     loop {
         shared.busy().await;
         sleep(lease / 3).await;
         loop {
             let held = shared.held();
-            let renewed =
-                if held.is_empty() { Ok(()) } else { catching(source.renew(&held)).await };
+            let renewed = if held.is_empty() {
+                Ok(())
+            } else {
+                catching(source.renew(&held)).await
+            };
             let Err(error) = renewed else { break };
             let problem = format!("leases could not be renewed: {error}");
             _reported = Some(shared.consumer.status.report(&problem));
@@ -57,7 +62,9 @@ pub(super) async fn release_long_waits<R: Clone>(shared: &Shared<R>) {
 pub(super) async fn time_retries<R: Clone>(shared: &Shared<R>) {
     let ledger = &shared.ledger;
     while shared.policy.is_ordered() {
-        let due = ledger.wait(Signal::Phase, |ledger| ledger.waiting().next_retry()).await;
+        let due = ledger
+            .wait(Signal::Phase, |ledger| ledger.waiting().next_retry())
+            .await;
         let changed = ledger.wait_until(Signal::Phase, |it| it.waiting().next_retry() != Some(due));
         let _ = timeout_at(due, changed).await;
         ledger.update(|ledger| ledger.waiting_mut().make_due_retries_ready(Instant::now()));
@@ -79,7 +86,10 @@ pub(super) async fn log_holds<R: Clone>(shared: &Shared<R>) {
 pub(super) async fn log_long_deliveries<R: Clone>(shared: &Shared<R>) {
     let mut logged = None;
     loop {
-        shared.ledger.wait_until(Signal::Phase, |ledger| !ledger.is_idle()).await;
+        shared
+            .ledger
+            .wait_until(Signal::Phase, |ledger| !ledger.is_idle())
+            .await;
         sleep(threshold(shared) / 4).await;
         let oldest = shared.ledger.read(Ledger::oldest_running);
         if let Some(description) = long_delivery(shared)
@@ -101,5 +111,8 @@ pub(super) fn long_delivery<R: Clone>(shared: &Shared<R>) -> Option<String> {
 }
 
 fn threshold<R>(shared: &Shared<R>) -> Duration {
-    shared.terms.lease.map_or(LONG_RUNNING, |lease| lease.min(LONG_RUNNING))
+    shared
+        .terms
+        .lease
+        .map_or(LONG_RUNNING, |lease| lease.min(LONG_RUNNING))
 }

@@ -36,8 +36,13 @@ impl<R> Waiting<R> {
 
     /// Takes a message that has arrived.
     pub(super) fn push(&mut self, delivery: Delivery<R>, now: Instant) {
-        let Some(keys) = &mut self.keys else { return self.push_head(delivery, now) };
-        if let Some(head) = keys.admit(delivery).and_then(|head| keys.hold_until_due(head)) {
+        let Some(keys) = &mut self.keys else {
+            return self.push_head(delivery, now);
+        };
+        if let Some(head) = keys
+            .admit(delivery)
+            .and_then(|head| keys.hold_until_due(head))
+        {
             self.push_head(head, now);
         }
     }
@@ -45,7 +50,9 @@ impl<R> Waiting<R> {
     /// Takes a message from the quarantine, to run in the next group.
     pub(super) fn push_to_group(&mut self, delivery: Delivery<R>) {
         let head = match &mut self.keys {
-            Some(keys) => keys.readmit(delivery).and_then(|head| keys.hold_until_due(head)),
+            Some(keys) => keys
+                .readmit(delivery)
+                .and_then(|head| keys.hold_until_due(head)),
             None => Some(delivery),
         };
         self.group.extend(head);
@@ -75,13 +82,18 @@ impl<R> Waiting<R> {
 
     /// Where the first ready message that `is_wanted` is.
     pub(super) fn find_ready(&self, is_wanted: impl Fn(&Message) -> bool) -> Option<usize> {
-        self.ready.iter().position(|(delivery, _)| is_wanted(&delivery.message))
+        self.ready
+            .iter()
+            .position(|(delivery, _)| is_wanted(&delivery.message))
     }
 
     pub(super) fn take_ready(&mut self, position: usize) -> Option<Delivery<R>> {
         self.ready_bytes -= self.ready.get(position)?.0.message.size();
-        let taken =
-            if position == 0 { self.ready.pop_front() } else { self.ready.remove(position) };
+        let taken = if position == 0 {
+            self.ready.pop_front()
+        } else {
+            self.ready.remove(position)
+        };
         taken.map(|(delivery, _)| delivery)
     }
 
@@ -101,7 +113,12 @@ impl<R> Waiting<R> {
 
     /// Lets go of the keys whose head will not come back from the quarantine.
     pub(super) fn forget_quarantined(&mut self, now: Instant) {
-        for key in self.keys.as_mut().map(Keys::take_quarantined).unwrap_or_default() {
+        for key in self
+            .keys
+            .as_mut()
+            .map(Keys::take_quarantined)
+            .unwrap_or_default()
+        {
             self.advance_key(&key, now);
         }
     }
@@ -122,8 +139,11 @@ impl<R> Waiting<R> {
     /// Removes the messages that `is_chosen` says, each key's in order.
     pub(super) fn remove(&mut self, is_chosen: impl Fn(&R) -> bool) -> Vec<Delivery<R>> {
         let now = Instant::now();
-        let (mut heads, behind) =
-            self.keys.as_mut().map(|keys| keys.remove(&is_chosen)).unwrap_or_default();
+        let (mut heads, behind) = self
+            .keys
+            .as_mut()
+            .map(|keys| keys.remove(&is_chosen))
+            .unwrap_or_default();
         heads.extend(self.suspects.extract_if(.., |it| is_chosen(&it.receipt)));
         for delivery in std::mem::take(&mut self.group) {
             if is_chosen(&delivery.receipt) {
@@ -196,7 +216,10 @@ impl<R> Waiting<R> {
 
     pub(super) fn receipts(&self) -> impl Iterator<Item = &R> {
         let ready = self.ready.iter().map(|(delivery, _)| delivery);
-        let heads = ready.chain(&self.suspects).chain(&self.group).map(|it| &it.receipt);
+        let heads = ready
+            .chain(&self.suspects)
+            .chain(&self.group)
+            .map(|it| &it.receipt);
         heads.chain(self.keys.iter().flat_map(Keys::receipts))
     }
 }

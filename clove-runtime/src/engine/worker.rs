@@ -27,7 +27,11 @@ pub fn in_handler() -> bool {
 pub(super) async fn work<R: Clone>(shared: Arc<Shared<R>>, worker: usize) {
     match shared.consumer.batch {
         None => IN_HANDLER.scope((), run_singles(&shared, worker)).await,
-        Some(policy) => IN_HANDLER.scope((), Box::pin(run_batches(&shared, worker, policy))).await,
+        Some(policy) => {
+            IN_HANDLER
+                .scope((), Box::pin(run_batches(&shared, worker, policy)))
+                .await
+        }
     }
 }
 
@@ -75,11 +79,17 @@ async fn run_batches<R: Clone>(shared: &Shared<R>, worker: usize, policy: BatchP
         if deliveries.is_empty() {
             continue;
         }
-        let messages: Vec<_> = deliveries.iter().map(|delivery| delivery.message.clone()).collect();
+        let messages: Vec<_> = deliveries
+            .iter()
+            .map(|delivery| delivery.message.clone())
+            .collect();
         let began = Instant::now();
         let is_excused = |result: CallResult| shared.observe(result, &messages, began);
         let outcomes = shared.consumer.deliver_batch(&messages, is_excused).await;
-        let delay = outcomes.iter().filter_map(|outcome| delay_in_process(shared, outcome)).max();
+        let delay = outcomes
+            .iter()
+            .filter_map(|outcome| delay_in_process(shared, outcome))
+            .max();
         let (at_once, later) = slots
             .clone()
             .zip(deliveries.into_iter().zip(outcomes))
@@ -116,13 +126,17 @@ async fn collect<R: Clone>(
     };
     fill_to(1).await;
     let _ = timeout(wait, fill_to(slots.len())).await;
-    shared.ledger.update(|ledger| ledger.recall_if_suspended(slots, &mut batch));
+    shared
+        .ledger
+        .update(|ledger| ledger.recall_if_suspended(slots, &mut batch));
     batch
 }
 
 /// A `retry_after` on a bus that cannot delay is waited out here, holding the handler's place.
 fn delay_in_process<R>(shared: &Shared<R>, outcome: &Outcome) -> Option<Duration> {
-    let Outcome::Retry { delay, .. } = *outcome else { return None };
+    let Outcome::Retry { delay, .. } = *outcome else {
+        return None;
+    };
     let waits_here = shared.consumer.retries != Retries::Delayed && !shared.policy.is_ordered();
     (waits_here && !delay.is_zero()).then_some(delay)
 }

@@ -32,12 +32,20 @@ impl<R> Write<R> {
     }
 
     pub(super) fn receipts(&self) -> impl Iterator<Item = &R> {
-        let bare = if let Self::Ack(receipts) = self { &receipts[..] } else { &[] };
-        bare.iter().chain(self.deliveries().iter().map(|delivery| &delivery.receipt))
+        let bare = if let Self::Ack(receipts) = self {
+            &receipts[..]
+        } else {
+            &[]
+        };
+        bare.iter()
+            .chain(self.deliveries().iter().map(|delivery| &delivery.receipt))
     }
 
     pub(super) fn bytes(&self) -> usize {
-        self.deliveries().iter().map(|delivery| delivery.message.size()).sum()
+        self.deliveries()
+            .iter()
+            .map(|delivery| delivery.message.size())
+            .sum()
     }
 
     fn deliveries(&self) -> &[Delivery<R>] {

@@ -36,7 +36,11 @@ impl Error {
 
     /// Puts what was being done in front. The error stays in the chain of causes.
     pub fn context(self, doing: impl fmt::Display) -> Self {
-        Context { doing: doing.to_string(), source: self.0 }.into()
+        Context {
+            doing: doing.to_string(),
+            source: self.0,
+        }
+        .into()
     }
 
     /// What the handler asked for, if it did more than fail.

@@ -28,8 +28,14 @@ impl ConsumerMeters {
             "Time in a handler and its scope"
         );
         describe_gauge!("clove_in_flight", "Handlers running");
-        describe_counter!("clove_reconnects_total", "Times that a subscription lost its broker");
-        describe_counter!("clove_dropped_total", "Messages lost by a bus that keeps nothing");
+        describe_counter!(
+            "clove_reconnects_total",
+            "Times that a subscription lost its broker"
+        );
+        describe_counter!(
+            "clove_dropped_total",
+            "Messages lost by a bus that keeps nothing"
+        );
         let labels = &[("bus", bus), ("consumer", consumer)];
         let deliveries = |outcome| counter!("clove_deliveries_total", "bus" => bus, "consumer" => consumer, "outcome" => outcome);
         Self {

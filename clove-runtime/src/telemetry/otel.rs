@@ -33,7 +33,10 @@ pub(crate) fn delivery_span(consumer: &Labels, messages: &[Message], is_batch: b
         messaging.batch.message_count = is_batch.then_some(messages.len() as i64),
     );
     if !span.is_disabled() {
-        for context in messages.iter().filter_map(|message| extract(message.headers())) {
+        for context in messages
+            .iter()
+            .filter_map(|message| extract(message.headers()))
+        {
             match only {
                 Some(_) => drop(span.set_parent(context)),
                 None => span.add_link(context.span().span_context().clone()),

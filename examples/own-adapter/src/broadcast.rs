@@ -10,7 +10,10 @@ pub struct Broadcast(pub broadcast::Sender<Outgoing>);
 
 impl Bus for Broadcast {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { retries: Retries::None, patterns: false }
+        Capabilities {
+            retries: Retries::None,
+            patterns: false,
+        }
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {

@@ -15,7 +15,11 @@ mod consumers {
 #[tokio::main]
 async fn main() -> Result<()> {
     let app = app().start().await?;
-    app.ctx().bus.presence.publish("user.online", "user-7").await?;
+    app.ctx()
+        .bus
+        .presence
+        .publish("user.online", "user-7")
+        .await?;
     consumers::greeter::GREETED.notified().await;
     app.shutdown().await;
     Ok(())
@@ -25,5 +29,8 @@ async fn main() -> Result<()> {
 async fn the_adapter_conforms() {
     let broker = tokio::sync::broadcast::Sender::new(4096);
     let connect = || async { Ok(broadcast::Broadcast(broker.clone())) };
-    clove_runtime::conformance::Suite::new(connect).run().await.unwrap();
+    clove_runtime::conformance::Suite::new(connect)
+        .run()
+        .await
+        .unwrap();
 }

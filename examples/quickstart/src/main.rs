@@ -27,12 +27,25 @@ struct Order {
 
 #[tokio::main]
 async fn main() -> Result<()> {
-    tracing_subscriber::fmt().with_target(false).without_time().init();
+    tracing_subscriber::fmt()
+        .with_target(false)
+        .without_time()
+        .init();
     let app = app().start().await?;
     let ctx = app.ctx();
 
     for (id, total) in [("o1", 25.0), ("o2", 80.0), ("o3", -5.0)] {
-        ctx.bus.events.publish("orders.created", &Order { id: id.into(), total }).id(id).await?;
+        ctx.bus
+            .events
+            .publish(
+                "orders.created",
+                &Order {
+                    id: id.into(),
+                    total,
+                },
+            )
+            .id(id)
+            .await?;
     }
 
     // A service would call `app().run().await` and stay up. This one stops after three orders have

@@ -5,7 +5,10 @@ use std::process::{Command, Output};
 use clove_test_support::{Broker, Kind, assert_contains};
 
 fn run(url: &str) -> Output {
-    Command::new(env!("CARGO_BIN_EXE_quickstart")).env("BUS_URL", url).output().unwrap()
+    Command::new(env!("CARGO_BIN_EXE_quickstart"))
+        .env("BUS_URL", url)
+        .output()
+        .unwrap()
 }
 
 fn shows_a_retry_and_a_dead_letter(url: &str) {
@@ -38,7 +41,9 @@ async fn on_each_broker() {
         match is_built {
             true => shows_a_retry_and_a_dead_letter(&broker.url()),
             false => assert!(
-                String::from_utf8(run(&broker.url()).stderr).unwrap().contains("--features")
+                String::from_utf8(run(&broker.url()).stderr)
+                    .unwrap()
+                    .contains("--features")
             ),
         }
     }

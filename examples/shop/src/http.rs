@@ -15,7 +15,10 @@ pub fn routes(app: &App<Ctx>) -> Router {
     Router::new()
         .route("/orders", post(place_order))
         .route("/orders/{id}", get(show_order))
-        .route("/online", get(async |ctx: Ctx| Json(ctx.online.list())).post(heartbeat))
+        .route(
+            "/online",
+            get(async |ctx: Ctx| Json(ctx.online.list())).post(heartbeat),
+        )
         .route("/metrics", get(async |ctx: Ctx| ctx.metrics.render()))
         .merge(clove_runtime::axum::probes(app))
 }
@@ -46,7 +49,9 @@ async fn place_order(
         .rows_affected()
         == 1
     {
-        ctx.outbox.commit(transaction, ORDER_CREATED, &order.id, &order).await?;
+        ctx.outbox
+            .commit(transaction, ORDER_CREATED, &order.id, &order)
+            .await?;
         return Ok((StatusCode::CREATED, Json(json!({ "id": order.id }))));
     }
     let earlier =
@@ -55,17 +60,24 @@ async fn place_order(
         earlier if (order.customer, order.total_cents) == earlier => {
             Ok((StatusCode::OK, Json(json!({ "id": order.id }))))
         }
-        _ => Err(Refusal(StatusCode::CONFLICT, "another order has this id".to_owned())),
+        _ => Err(Refusal(
+            StatusCode::CONFLICT,
+            "another order has this id".to_owned(),
+        )),
     }
 }
 
 async fn show_order(ctx: Ctx, Path(id): Path<String>) -> Result<Json<Value>, Refusal> {
     check_name("id", &id)?;
     let query = "SELECT customer, total_cents, (SELECT COUNT(*) FROM invoices WHERE order_id = $1) FROM orders WHERE id = $1";
-    let found: Option<(String, i64, i64)> =
-        sqlx::query_as(query).bind(&id).fetch_optional(&*ctx.db).await?;
-    let (customer, total_cents, invoices) =
-        found.ok_or(Refusal(StatusCode::NOT_FOUND, "no order has this id".to_owned()))?;
+    let found: Option<(String, i64, i64)> = sqlx::query_as(query)
+        .bind(&id)
+        .fetch_optional(&*ctx.db)
+        .await?;
+    let (customer, total_cents, invoices) = found.ok_or(Refusal(
+        StatusCode::NOT_FOUND,
+        "no order has this id".to_owned(),
+    ))?;
     Ok(Json(
         json!({ "id": id, "customer": customer, "total_cents": total_cents, "invoiced": invoices > 0 }),
     ))

@@ -10,7 +10,10 @@ use crate::sql;
 
 /// Refuses a message whose repeat could not be told from it.
 pub fn require_id(message: &Message) -> Result<()> {
-    message.id().map(drop).ok_or_else(|| reject("the message has no id"))
+    message
+        .id()
+        .map(drop)
+        .ok_or_else(|| reject("the message has no id"))
 }
 
 /// Records the messages as handled, and says of each whether that is news: never, for one without an id.
@@ -27,9 +30,16 @@ pub async fn claim(
     ids.sort_unstable();
     let insert = "INSERT INTO handled (subscription, message_id) VALUES ? ON CONFLICT DO NOTHING RETURNING message_id";
     let insert = sqlx::query_scalar(sql::with_rows(insert, ids.len(), 2));
-    let insert =
-        ids.into_iter().fold(insert, |insert, id| insert.bind(messages[0].subscription()).bind(id));
-    let mut new: HashSet<String> =
-        insert.fetch_all(&mut **transaction).await?.into_iter().collect();
-    Ok(messages.iter().map(|message| message.id().is_some_and(|id| new.remove(id))).collect())
+    let insert = ids.into_iter().fold(insert, |insert, id| {
+        insert.bind(messages[0].subscription()).bind(id)
+    });
+    let mut new: HashSet<String> = insert
+        .fetch_all(&mut **transaction)
+        .await?
+        .into_iter()
+        .collect();
+    Ok(messages
+        .iter()
+        .map(|message| message.id().is_some_and(|id| new.remove(id)))
+        .collect())
 }

@@ -10,8 +10,8 @@ pub fn with_rows(template: &'static str, rows: usize, columns: usize) -> AssertS
             .collect::<Vec<_>>()
             .join(", ")
     };
-    AssertSqlSafe(
-        template
-            .replace('?', &format!("({})", (0..rows).map(row).collect::<Vec<_>>().join("), ("))),
-    )
+    AssertSqlSafe(template.replace(
+        '?',
+        &format!("({})", (0..rows).map(row).collect::<Vec<_>>().join("), (")),
+    ))
 }

@@ -7,7 +7,10 @@ use futures_util::StreamExt;
 
 fn replica(port: u16, variables: &[(&str, &str)], directory: &std::path::Path) -> Process {
     let mut command = Command::new(env!("CARGO_BIN_EXE_shop"));
-    command.env_remove("BUS_URL").env_remove("DATABASE_URL").envs(variables.iter().copied());
+    command
+        .env_remove("BUS_URL")
+        .env_remove("DATABASE_URL")
+        .envs(variables.iter().copied());
     command
         .env("ADDRESS", format!("127.0.0.1:{port}"))
         .env("RUST_LOG", "error")
@@ -17,7 +20,11 @@ fn replica(port: u16, variables: &[(&str, &str)], directory: &std::path::Path) -
 }
 
 fn order(n: u32) -> String {
-    format!(r#"{{"id":"o{n}","customer":"c{}","total_cents":{}}}"#, n % 7, n + 1)
+    format!(
+        r#"{{"id":"o{n}","customer":"c{}","total_cents":{}}}"#,
+        n % 7,
+        n + 1
+    )
 }
 
 #[tokio::test]
@@ -27,7 +34,11 @@ async fn it_works_with_nothing_installed() {
     shop.wait_for_port(port).await;
     let shows = async |path: &str, text: &str| {
         eventually(text, async || {
-            http(port, &format!("GET {path}"), "").await.unwrap().1.contains(text)
+            http(port, &format!("GET {path}"), "")
+                .await
+                .unwrap()
+                .1
+                .contains(text)
         })
         .await;
     };
@@ -42,9 +53,18 @@ async fn it_works_with_nothing_installed() {
     ];
     for (body, status, text) in cases {
         let response = http(port, "POST /orders", &body).await.unwrap();
-        assert!(response.0 == status && response.1.contains(text), "{body}: {response:?}");
+        assert!(
+            response.0 == status && response.1.contains(text),
+            "{body}: {response:?}"
+        );
     }
-    assert_eq!(http(port, "POST /online", r#"{"customer":"c9"}"#).await.unwrap().0, 202);
+    assert_eq!(
+        http(port, "POST /online", r#"{"customer":"c9"}"#)
+            .await
+            .unwrap()
+            .0,
+        202
+    );
     shows("/orders/o1", r#""invoiced":true"#).await;
     shows("/online", "c9").await;
     shows("/readyz", "consuming").await;
@@ -65,8 +85,11 @@ async fn it_works_with_nothing_installed() {
 #[ignore = "needs PostgreSQL and Redis: run tests/run"]
 async fn every_accepted_order_gets_exactly_one_invoice_through_kills_and_outages() {
     const ORDERS: u32 = 2000;
-    let (postgres, redis, directory) =
-        (Postgres::start().await, Redis::start().await, tempfile::tempdir().unwrap());
+    let (postgres, redis, directory) = (
+        Postgres::start().await,
+        Redis::start().await,
+        tempfile::tempdir().unwrap(),
+    );
     let (proxy, ports) = (Proxy::to(redis.port).await, [free_port(), free_port()]);
     let variables = [
         ("DATABASE_URL", &*postgres.url()),
@@ -95,24 +118,34 @@ async fn every_accepted_order_gets_exactly_one_invoice_through_kills_and_outages
                 4 | 8 => proxy.set(Link::Open),
                 _ => {
                     replicas[step as usize % 2].restart();
-                    replicas[step as usize % 2].wait_for_port(ports[step as usize % 2]).await;
+                    replicas[step as usize % 2]
+                        .wait_for_port(ports[step as usize % 2])
+                        .await;
                 }
             }
         }
     };
-    tokio::join!(futures_util::stream::iter(0..ORDERS).for_each_concurrent(8, place), faults);
+    tokio::join!(
+        futures_util::stream::iter(0..ORDERS).for_each_concurrent(8, place),
+        faults
+    );
 
     sqlx::any::install_default_drivers();
     let db = sqlx::AnyPool::connect(&postgres.url()).await.unwrap();
     let count = async |query: &'static str| {
-        sqlx::query_scalar::<_, i64>(query).fetch_one(&db).await.unwrap()
+        sqlx::query_scalar::<_, i64>(query)
+            .fetch_one(&db)
+            .await
+            .unwrap()
     };
     eventually("the outbox and the streams to empty", async || {
         let groups: Vec<std::collections::HashMap<String, redis::Value>> =
             redis.call("XINFO GROUPS orders.created").await;
         count("SELECT COUNT(*) FROM handled").await == i64::from(2 * ORDERS)
             && count("SELECT COUNT(*) FROM outbox").await == 0
-            && groups.iter().all(|group| group["pending"] == redis::Value::Int(0))
+            && groups
+                .iter()
+                .all(|group| group["pending"] == redis::Value::Int(0))
     })
     .await;
     let totals = [
@@ -121,5 +154,8 @@ async fn every_accepted_order_gets_exactly_one_invoice_through_kills_and_outages
         count("SELECT COUNT(DISTINCT order_id) FROM invoices").await,
         count("SELECT CAST(SUM(orders) AS BIGINT) FROM sales").await,
     ];
-    assert_eq!((totals, redis.len("clove.dead").await), ([i64::from(ORDERS); 4], 0));
+    assert_eq!(
+        (totals, redis.len("clove.dead").await),
+        ([i64::from(ORDERS); 4], 0)
+    );
 }

@@ -13,11 +13,22 @@ use crate::{Ctx, Job};
     batch(size = 10, wait = "50ms")
 )]
 async fn singly(jobs: Vec<Job>, ctx: &Ctx, messages: &[Message]) -> Result<()> {
-    ctx.journal.batches.lock().unwrap().push(jobs.iter().map(|job| job.n).collect());
+    ctx.journal
+        .batches
+        .lock()
+        .unwrap()
+        .push(jobs.iter().map(|job| job.n).collect());
     let mut failed = BatchError::default();
     for (index, (job, message)) in jobs.into_iter().zip(messages).enumerate() {
-        let index = if job.padding == "wrong index" { 99 } else { index };
-        ctx.journal.run(job, message).await.unwrap_or_else(|error| failed.add(index, error));
+        let index = if job.padding == "wrong index" {
+            99
+        } else {
+            index
+        };
+        ctx.journal
+            .run(job, message)
+            .await
+            .unwrap_or_else(|error| failed.add(index, error));
     }
     failed.into_result()
 }

@@ -33,18 +33,32 @@ async fn typed(order: Order, ctx: &Ctx) -> Result<()> {
     Ok(ctx.bus.events.publish("echo", &order).await?)
 }
 
-#[consumer(bus = "events", channel = "schema", subscription = "s", validate, retry(attempts = 3))]
+#[consumer(
+    bus = "events",
+    channel = "schema",
+    subscription = "s",
+    validate,
+    retry(attempts = 3)
+)]
 async fn schema(_: Order) -> Result<()> {
     Ok(())
 }
 
 fn not_free(order: &Order) -> Result<(), &'static str> {
-    if order.total == 0.0 { Err("total must not be zero") } else { Ok(()) }
+    if order.total == 0.0 {
+        Err("total must not be zero")
+    } else {
+        Ok(())
+    }
 }
 
 #[consumer(bus = "events", channel = "inspected", subscription = "s", validate = not_free, retry(attempts = 3))]
 async fn inspected(_: Order, message: &Message) -> Result<(), String> {
-    if message.channel() == "inspected" { Ok(()) } else { Err("wrong channel".to_owned()) }
+    if message.channel() == "inspected" {
+        Ok(())
+    } else {
+        Err("wrong channel".to_owned())
+    }
 }
 
 fn lower_case(names: Vec<String>) -> Result<Vec<String>> {
@@ -64,7 +78,9 @@ async fn normalised(names: Vec<String>, ctx: &Ctx) -> Result<()> {
     retry(attempts = 3, backoff(base = "10ms"))
 )]
 async fn raw(body: Raw, ctx: &Ctx, message: &Message) -> Result<()> {
-    ctx.journal.run(Job::new(body.len() as u32).failing(u32::MAX), message).await
+    ctx.journal
+        .run(Job::new(body.len() as u32).failing(u32::MAX), message)
+        .await
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -72,7 +88,12 @@ async fn raw(body: Raw, ctx: &Ctx, message: &Message) -> Result<()> {
 struct Refusal(#[from] clove_runtime::Reject);
 
 /// Rejects with the payload as its reason, from under two other libraries' errors.
-#[consumer(bus = "events", channel = "wrapped", subscription = "s", retry(attempts = 3))]
+#[consumer(
+    bus = "events",
+    channel = "wrapped",
+    subscription = "s",
+    retry(attempts = 3)
+)]
 async fn wrapped(reason: String) -> anyhow::Result<()> {
     Err(anyhow::Error::new(Refusal(clove_runtime::Reject::new(reason))).context("while billing"))
 }
@@ -80,7 +101,10 @@ async fn wrapped(reason: String) -> anyhow::Result<()> {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(tag = "method")]
 pub enum Payment {
-    Card { ids: Vec<u64>, wallet: Option<Wallet> },
+    Card {
+        ids: Vec<u64>,
+        wallet: Option<Wallet>,
+    },
 }
 
 #[derive(Debug, Deserialize, JsonSchema)]

@@ -36,7 +36,9 @@ pub struct Journal {
 fn journal() -> Result<Journal> {
     let open = |path| File::options().append(true).create(true).open(path);
     Ok(Journal {
-        file: std::env::var_os("CLOVE_TEST_JOURNAL").map(open).transpose()?,
+        file: std::env::var_os("CLOVE_TEST_JOURNAL")
+            .map(open)
+            .transpose()?,
         ..Journal::default()
     })
 }
@@ -50,7 +52,8 @@ impl Journal {
                 at: Instant::now(),
             });
         }
-        self.most_running.fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
+        self.most_running
+            .fetch_max(self.running.fetch_add(1, SeqCst) + 1, SeqCst);
         self.paused.subscribe().wait_for(|paused| !paused).await?;
         let starts = || self.started().iter().filter(|n| **n == job.n).count();
         let result = match job.defer_ms {
@@ -67,9 +70,15 @@ impl Journal {
 
     /// Each line is one write, so a killed process leaves whole lines.
     fn write(&self, event: &str, n: u32, message: &Message) -> bool {
-        let Some(mut file) = self.file.as_ref() else { return false };
+        let Some(mut file) = self.file.as_ref() else {
+            return false;
+        };
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap().as_millis();
-        let line = format!("{event} {} {n} {} {now}\n", message.subscription(), message.attempt());
+        let line = format!(
+            "{event} {} {n} {} {now}\n",
+            message.subscription(),
+            message.attempt()
+        );
         file.write_all(line.as_bytes()).unwrap();
         true
     }
@@ -101,8 +110,10 @@ impl Journal {
     }
 
     pub async fn wait_for_runs(&self, count: usize) -> Vec<Run> {
-        eventually(&format!("{count} runs"), async || self.runs.lock().unwrap().len() >= count)
-            .await;
+        eventually(&format!("{count} runs"), async || {
+            self.runs.lock().unwrap().len() >= count
+        })
+        .await;
         self.runs()
     }
 

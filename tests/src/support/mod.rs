@@ -17,7 +17,9 @@ pub async fn connect(broker: &Broker) -> BoxBus {
 
 /// The application on `bus`, with these of its consumers.
 pub fn build(bus: impl Bus, consumers: &[&str]) -> clove_runtime::AppBuilder<Ctx> {
-    crate::app().overrides(|with| with.bus.events.set(bus)).only(consumers.iter().copied())
+    crate::app()
+        .overrides(|with| with.bus.events.set(bus))
+        .only(consumers.iter().copied())
 }
 
 pub async fn start(bus: impl Bus, consumers: &[&str]) -> App<Ctx> {
@@ -26,7 +28,11 @@ pub async fn start(bus: impl Bus, consumers: &[&str]) -> App<Ctx> {
 
 /// The application with nothing subscribed, to publish with and to look at these consumers.
 pub async fn producer(bus: impl Bus, consumers: &[&str]) -> App<Ctx> {
-    build(bus, consumers).start_consumers(false).start().await.unwrap()
+    build(bus, consumers)
+        .start_consumers(false)
+        .start()
+        .await
+        .unwrap()
 }
 
 /// In order.
@@ -46,7 +52,12 @@ pub async fn publish_keyed(
 ) {
     let ctx = app.ctx();
     for job in jobs {
-        ctx.bus.events.publish(channel, &job).key((job.n % keys).to_string()).await.unwrap();
+        ctx.bus
+            .events
+            .publish(channel, &job)
+            .key((job.n % keys).to_string())
+            .await
+            .unwrap();
     }
 }
 
@@ -63,17 +74,23 @@ pub fn assert_in_order(keys: u32, starts: impl IntoIterator<Item = u32>) {
 pub async fn publish_all(app: &App<Ctx>, channel: &str, jobs: impl IntoIterator<Item = Job>) {
     let ctx = app.ctx();
     let publish = async |job| ctx.bus.events.publish(channel, &job).await.unwrap();
-    futures_util::stream::iter(jobs).for_each_concurrent(64, publish).await;
+    futures_util::stream::iter(jobs)
+        .for_each_concurrent(64, publish)
+        .await;
 }
 
 pub async fn wait_for_state(app: &App<Ctx>, state: State) {
-    eventually(&format!("{state:?}"), async || app.health().iter().all(|row| row.state == state))
-        .await;
+    eventually(&format!("{state:?}"), async || {
+        app.health().iter().all(|row| row.state == state)
+    })
+    .await;
 }
 
 pub async fn wait_for_detail(app: &App<Ctx>, text: &str) {
     let shows = async || {
-        app.health().iter().any(|row| row.detail.as_ref().is_some_and(|it| it.contains(text)))
+        app.health()
+            .iter()
+            .any(|row| row.detail.as_ref().is_some_and(|it| it.contains(text)))
     };
     eventually(&format!("health to show {text:?}"), shows).await;
 }
@@ -86,7 +103,9 @@ pub async fn wait_until_settled(app: &App<Ctx>) {
             .all(|count| count.unwrap_or(0) == 0)
     };
     eventually("the broker to be empty", async || {
-        app.status().await.is_ok_and(|rows| rows.iter().all(is_settled))
+        app.status()
+            .await
+            .is_ok_and(|rows| rows.iter().all(is_settled))
     })
     .await;
 }
@@ -102,9 +121,15 @@ pub async fn wait_for_dead(app: &App<Ctx>, count: u64) -> Vec<DeadLetter> {
 /// One of each verdict, numbered from `first`, with publishes repeated until they are confirmed.
 pub async fn works(app: &App<Ctx>, channel: &str, first: u32) {
     let dead = app.dead_letters().count().await.unwrap_or(0);
-    for job in [Job::new(first), Job::new(first + 1).failing(1), Job::new(first + 2).rejecting()] {
-        eventually("a publish", async || app.ctx().bus.events.publish(channel, &job).await.is_ok())
-            .await;
+    for job in [
+        Job::new(first),
+        Job::new(first + 1).failing(1),
+        Job::new(first + 2).rejecting(),
+    ] {
+        eventually("a publish", async || {
+            app.ctx().bus.events.publish(channel, &job).await.is_ok()
+        })
+        .await;
     }
     app.ctx().journal.wait_for_success(first).await;
     app.ctx().journal.wait_for_success(first + 1).await;

@@ -16,14 +16,22 @@ pub struct Tuning {
 
 impl Default for Tuning {
     fn default() -> Self {
-        Self { lease_ms: 1500, timeout_ms: 2000, max_deliveries: 10 }
+        Self {
+            lease_ms: 1500,
+            timeout_ms: 2000,
+            max_deliveries: 10,
+        }
     }
 }
 
 impl Tuning {
     /// No lease or deadline runs out, however busy the machine is.
     pub fn patient() -> Self {
-        Self { lease_ms: 600_000, timeout_ms: 60_000, ..Self::default() }
+        Self {
+            lease_ms: 600_000,
+            timeout_ms: 60_000,
+            ..Self::default()
+        }
     }
 
     pub(crate) fn from_env() -> Self {
@@ -42,7 +50,9 @@ impl Tuning {
     }
 
     pub fn rabbit(self) -> RabbitMqBuilder {
-        RabbitMq::builder().command_timeout(ms(self.timeout_ms)).max_deliveries(self.max_deliveries)
+        RabbitMq::builder()
+            .command_timeout(ms(self.timeout_ms))
+            .max_deliveries(self.max_deliveries)
     }
 
     pub fn nats(self) -> JetStreamBuilder {

@@ -44,8 +44,13 @@ impl Workers {
     /// Runs the program's command line on the broker at `url`.
     pub fn command(&self, url: &str) -> Command {
         let mut command = Command::new(&self.program);
-        command.env("CLOVE_TEST_BUS", url).env("CLOVE_TEST_JOURNAL", self.journal());
-        command.env("CLOVE_TEST_TUNING", serde_json::to_string(&self.tuning).unwrap());
+        command
+            .env("CLOVE_TEST_BUS", url)
+            .env("CLOVE_TEST_JOURNAL", self.journal());
+        command.env(
+            "CLOVE_TEST_TUNING",
+            serde_json::to_string(&self.tuning).unwrap(),
+        );
         command.env("TOKIO_WORKER_THREADS", "2");
         command
     }
@@ -57,7 +62,9 @@ impl Workers {
             .open(self.directory.path().join("log"))
             .unwrap();
         let mut command = self.command(url);
-        command.args(["run", "--only", &self.consumers.join(",")]).stderr(log);
+        command
+            .args(["run", "--only", &self.consumers.join(",")])
+            .stderr(log);
         Process::spawn(command)
     }
 
@@ -81,11 +88,16 @@ impl Workers {
     }
 
     pub fn succeeded(&self) -> Vec<u32> {
-        self.events().filter(|event| event.succeeded).map(|event| event.n).collect()
+        self.events()
+            .filter(|event| event.succeeded)
+            .map(|event| event.n)
+            .collect()
     }
 
     pub fn starts_of(&self, n: u32) -> usize {
-        self.events().filter(|event| !event.succeeded && event.n == n).count()
+        self.events()
+            .filter(|event| !event.succeeded && event.n == n)
+            .count()
     }
 }
 
@@ -96,7 +108,11 @@ impl Event {
         else {
             return None;
         };
-        let (n, attempt, unix_ms) = (n.parse().ok()?, attempt.parse().ok()?, unix_ms.parse().ok()?);
+        let (n, attempt, unix_ms) = (
+            n.parse().ok()?,
+            attempt.parse().ok()?,
+            unix_ms.parse().ok()?,
+        );
         Some(Self {
             succeeded: kind == "ok",
             subscription: subscription.to_owned(),

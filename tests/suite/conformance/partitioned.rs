@@ -53,7 +53,12 @@ struct Group {
 
 impl Group {
     fn append(&mut self, message: Message) {
-        self.partitions.iter_mut().min_by_key(|it| it.log.len()).unwrap().log.push(message);
+        self.partitions
+            .iter_mut()
+            .min_by_key(|it| it.log.len())
+            .unwrap()
+            .log
+            .push(message);
     }
 
     fn rightful_member(&self, partition: usize) -> u64 {
@@ -72,13 +77,19 @@ pub struct Partitioned {
 
 impl Partitioned {
     pub fn that_never_revokes() -> Self {
-        Self { never_revokes: true, ..Self::default() }
+        Self {
+            never_revokes: true,
+            ..Self::default()
+        }
     }
 }
 
 impl Bus for Partitioned {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { retries: Retries::Immediate, patterns: false }
+        Capabilities {
+            retries: Retries::Immediate,
+            patterns: false,
+        }
     }
 
     fn features(&self) -> Features {
@@ -95,8 +106,11 @@ impl Bus for Partitioned {
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
-        let member =
-            Member { bus: self.clone(), subscription: *subscription, id: fastrand::u64(..) };
+        let member = Member {
+            bus: self.clone(),
+            subscription: *subscription,
+            id: fastrand::u64(..),
+        };
         member.group(|group| group.members.push(member.id));
         Ok(member.boxed())
     }
@@ -126,7 +140,11 @@ impl Member {
                 self.group(|group| group.partitions[index].assignment = None);
             } else if is_ours {
                 self.group(|group| {
-                    let Partition { assignment, committed, .. } = &mut group.partitions[index];
+                    let Partition {
+                        assignment,
+                        committed,
+                        ..
+                    } = &mut group.partitions[index];
                     let settled = BTreeSet::new();
                     assignment.get_or_insert(Assignment {
                         member: self.id,
@@ -141,15 +159,25 @@ impl Member {
     fn poll(&self, limit: usize) -> Vec<Delivery<Position>> {
         let mut deliveries = Vec::new();
         self.group(|group| {
-            for (partition, Partition { log, assignment, .. }) in
-                group.partitions.iter_mut().enumerate()
+            for (
+                partition,
+                Partition {
+                    log, assignment, ..
+                },
+            ) in group.partitions.iter_mut().enumerate()
             {
                 let Some(ours) = assignment.as_mut().filter(|it| it.member == self.id) else {
                     continue;
                 };
                 while deliveries.len() < limit && ours.next < log.len() {
-                    let receipt = Position { partition, offset: ours.next };
-                    deliveries.push(Delivery { message: log[ours.next].clone(), receipt });
+                    let receipt = Position {
+                        partition,
+                        offset: ours.next,
+                    };
+                    deliveries.push(Delivery {
+                        message: log[ours.next].clone(),
+                        receipt,
+                    });
                     ours.next += 1;
                 }
             }
@@ -176,8 +204,11 @@ impl Source for Member {
     async fn ack(&self, positions: &[Position]) -> Result<()> {
         self.group(|group| {
             for position in positions {
-                let Partition { assignment, committed, .. } =
-                    &mut group.partitions[position.partition];
+                let Partition {
+                    assignment,
+                    committed,
+                    ..
+                } = &mut group.partitions[position.partition];
                 let Some(ours) = assignment.as_mut().filter(|it| it.member == self.id) else {
                     continue;
                 };

@@ -10,15 +10,25 @@ use super::*;
 #[ignore = "needs a broker: run tests/run"]
 async fn plain_clients_can_send_and_receive() {
     let (nats, plain) = server().await;
-    let app =
-        start(JetStream::connect(nats.url()).await.unwrap(), &["jobs/billing", "jobs/tail"]).await;
+    let app = start(
+        JetStream::connect(nats.url()).await.unwrap(),
+        &["jobs/billing", "jobs/tail"],
+    )
+    .await;
     let mut outside = plain.subscribe("news.>").await.unwrap();
     api(&plain, "INFO", Value::Null).await;
     let events = &app.ctx().bus.events;
-    events.publish("news.today", &[1]).header("trace", "abc").await.unwrap();
+    events
+        .publish("news.today", &[1])
+        .header("trace", "abc")
+        .await
+        .unwrap();
     let sent = outside.next().await.unwrap();
     assert_eq!(
-        (&sent.payload[..], sent.headers.unwrap().get("trace").unwrap().as_str()),
+        (
+            &sent.payload[..],
+            sent.headers.unwrap().get("trace").unwrap().as_str()
+        ),
         (&b"[1]"[..], "abc")
     );
 
@@ -35,7 +45,14 @@ async fn plain_clients_can_send_and_receive() {
         .await
         .unwrap();
     let dead = wait_for_dead(&app, 1).await.remove(0);
-    assert_eq!((dead.message_id.as_deref(), dead.failures, dead.headers.len()), (Some("m1"), 3, 1));
+    assert_eq!(
+        (
+            dead.message_id.as_deref(),
+            dead.failures,
+            dead.headers.len()
+        ),
+        (Some("m1"), 3, 1)
+    );
     let stored = api(
         &plain,
         "STREAM.MSG.GET.CLOVE-DEAD",
@@ -45,7 +62,11 @@ async fn plain_clients_can_send_and_receive() {
     assert_eq!(stored["message"]["seq"], 1);
 
     for n in [2, 3] {
-        events.publish("orders.paid", &Job::new(n)).id("same").await.unwrap();
+        events
+            .publish("orders.paid", &Job::new(n))
+            .id("same")
+            .await
+            .unwrap();
     }
     app.ctx().journal.wait_for_success(3).await;
 }
@@ -54,19 +75,33 @@ async fn plain_clients_can_send_and_receive() {
 #[ignore = "needs a broker: run tests/run"]
 async fn headers_that_the_client_cannot_read_stop_nothing() {
     let (nats, _plain) = server().await;
-    let app =
-        start(Tuning::default().nats().connect(nats.url()).await.unwrap(), &["jobs/billing"]).await;
-    let (block, body) = (&b"NATS/1.0\r\nraw: \xff\xfe\r\n\r\n"[..], &br#"{"n":1}"#[..]);
+    let app = start(
+        Tuning::default().nats().connect(nats.url()).await.unwrap(),
+        &["jobs/billing"],
+    )
+    .await;
+    let (block, body) = (
+        &b"NATS/1.0\r\nraw: \xff\xfe\r\n\r\n"[..],
+        &br#"{"n":1}"#[..],
+    );
     let line = format!(
         "CONNECT {{\"headers\":true,\"verbose\":false}}\r\nHPUB orders.created {} {}\r\n",
         block.len(),
         block.len() + body.len()
     );
-    let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", nats.port)).await.unwrap();
-    socket.write_all(&[line.as_bytes(), block, body, b"\r\n"].concat()).await.unwrap();
+    let mut socket = tokio::net::TcpStream::connect(("127.0.0.1", nats.port))
+        .await
+        .unwrap();
+    socket
+        .write_all(&[line.as_bytes(), block, body, b"\r\n"].concat())
+        .await
+        .unwrap();
 
     let run = app.ctx().journal.wait_for_runs(1).await.remove(0);
-    assert_eq!((run.n, run.message.headers()["raw"].as_str()), (1, "\u{fffd}\u{fffd}"));
+    assert_eq!(
+        (run.n, run.message.headers()["raw"].as_str()),
+        (1, "\u{fffd}\u{fffd}")
+    );
     works(&app, "orders.created", 10).await;
 }
 
@@ -74,17 +109,38 @@ async fn headers_that_the_client_cannot_read_stop_nothing() {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_message_that_fills_max_payload_can_still_be_retried_and_redriven() {
     let (nats, plain) = server().await;
-    let app = start(JetStream::connect(nats.url()).await.unwrap(), &["payloads/raw"]).await;
+    let app = start(
+        JetStream::connect(nats.url()).await.unwrap(),
+        &["payloads/raw"],
+    )
+    .await;
     let (events, body) = (&app.ctx().bus.events, vec![7; 1024 * 1024]);
-    let error = events.publish_raw("raw", body.clone()).id("too much").await.unwrap_err();
-    assert!(error.is_invalid() && error.to_string().contains("max_payload"), "{error}");
+    let error = events
+        .publish_raw("raw", body.clone())
+        .id("too much")
+        .await
+        .unwrap_err();
+    assert!(
+        error.is_invalid() && error.to_string().contains("max_payload"),
+        "{error}"
+    );
     events.publish_raw("raw", body.clone()).await.unwrap();
     assert!(wait_for_dead(&app, 1).await[0].body == body);
     app.dead_letters().redrive().await.unwrap();
-    assert!(app.ctx().journal.wait_for_runs(6).await.iter().all(|run| *run.message.body() == body));
+    assert!(
+        app.ctx()
+            .journal
+            .wait_for_runs(6)
+            .await
+            .iter()
+            .all(|run| *run.message.body() == body)
+    );
     wait_for_dead(&app, 1).await;
     app.dead_letters().purge().await.unwrap();
-    assert_eq!(api(&plain, "STREAM.INFO.CLOVE-BODIES", Value::Null).await["state"]["messages"], 0);
+    assert_eq!(
+        api(&plain, "STREAM.INFO.CLOVE-BODIES", Value::Null).await["state"]["messages"],
+        0
+    );
 }
 
 #[tokio::test]
@@ -92,9 +148,16 @@ async fn a_message_that_fills_max_payload_can_still_be_retried_and_redriven() {
 async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_operator() {
     let (nats, plain) = server().await;
     let boot = async |declare, consumer| {
-        build(JetStream::builder().declare(declare).connect(nats.url()).await.unwrap(), &[consumer])
-            .start()
-            .await
+        build(
+            JetStream::builder()
+                .declare(declare)
+                .connect(nats.url())
+                .await
+                .unwrap(),
+            &[consumer],
+        )
+        .start()
+        .await
     };
     assert_contains!(
         boot(false, "jobs/parallel").await.unwrap_err(),
@@ -124,22 +187,40 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
         json!({"stream_name": "THEIRS", "config": config}),
     )
     .await;
-    assert_contains!(boot(true, "jobs/billing").await.unwrap_err(), BILLING, "max_deliver");
+    assert_contains!(
+        boot(true, "jobs/billing").await.unwrap_err(),
+        BILLING,
+        "max_deliver"
+    );
     check_finds(&nats.url(), "jobs/billing", "max_deliver");
 
-    assert_contains!(boot(false, "jobs/parallel").await.unwrap_err(), "has no consumer");
+    assert_contains!(
+        boot(false, "jobs/parallel").await.unwrap_err(),
+        "has no consumer"
+    );
     boot(true, "jobs/parallel").await.unwrap().shutdown().await;
     let app = boot(false, "jobs/parallel").await.unwrap();
     works(&app, "work", 0).await;
-    assert!(app.ctx().bus.events.publish("a b", &1).await.unwrap_err().is_invalid());
+    assert!(
+        app.ctx()
+            .bus
+            .events
+            .publish("a b", &1)
+            .await
+            .unwrap_err()
+            .is_invalid()
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
 async fn lost_consumers_and_streams_are_made_again_skipping_nothing() {
     let (nats, plain) = server().await;
-    let app =
-        start(Tuning::default().nats().connect(nats.url()).await.unwrap(), &["jobs/billing"]).await;
+    let app = start(
+        Tuning::default().nats().connect(nats.url()).await.unwrap(),
+        &["jobs/billing"],
+    )
+    .await;
     let losses = [
         format!("CONSUMER.DELETE.CLOVE_orders.{BILLING}"),
         "STREAM.DELETE.CLOVE_orders".into(),
@@ -172,19 +253,41 @@ async fn tls_credentials_a_prefix_history_and_the_applications_own_client() {
         [Job::new(7)],
     )
     .await;
-    let app =
-        start(builder().start_at_earliest(true).connect(&url).await.unwrap(), &["jobs/parallel"])
-            .await;
-    assert_eq!(app.ctx().journal.wait_for_runs(1).await[0].message.channel(), "work");
+    let app = start(
+        builder()
+            .start_at_earliest(true)
+            .connect(&url)
+            .await
+            .unwrap(),
+        &["jobs/parallel"],
+    )
+    .await;
+    assert_eq!(
+        app.ctx().journal.wait_for_runs(1).await[0]
+            .message
+            .channel(),
+        "work"
+    );
     works(&app, "work", 0).await;
-    let refused =
-        builder().connect(url.replace("p%40ss", "hunter2")).await.unwrap_err().to_string();
-    assert!(refused.contains("authorization") && !refused.contains("hunter2"), "{refused}");
+    let refused = builder()
+        .connect(url.replace("p%40ss", "hunter2"))
+        .await
+        .unwrap_err()
+        .to_string();
+    assert!(
+        refused.contains("authorization") && !refused.contains("hunter2"),
+        "{refused}"
+    );
 
     let (_nats, own) = server().await;
-    let app =
-        start(JetStream::builder().connect_with(own.clone()).await.unwrap(), &["jobs/parallel"])
-            .await;
+    let app = start(
+        JetStream::builder()
+            .connect_with(own.clone())
+            .await
+            .unwrap(),
+        &["jobs/parallel"],
+    )
+    .await;
     works(&app, "work", 0).await;
     app.shutdown().await;
     api(&own, "INFO", Value::Null).await;
@@ -200,13 +303,32 @@ async fn a_retry_that_its_consumer_skipped_is_queued_again() {
     let name = format!("{BILLING}_retry");
     let subject = format!("_CLOVE.retry.{name}");
     // With another filter for a while, the consumer moves past the retry.
-    create_consumer(&plain, "CLOVE-RETRY", &name, "_CLOVE.retry.other", json!({})).await;
-    plain.request(subject.clone(), r#"{"n":1}"#.into()).await.unwrap();
-    plain.request("_CLOVE.retry.other", "".into()).await.unwrap();
+    create_consumer(
+        &plain,
+        "CLOVE-RETRY",
+        &name,
+        "_CLOVE.retry.other",
+        json!({}),
+    )
+    .await;
+    plain
+        .request(subject.clone(), r#"{"n":1}"#.into())
+        .await
+        .unwrap();
+    plain
+        .request("_CLOVE.retry.other", "".into())
+        .await
+        .unwrap();
     let next = format!("$JS.API.CONSUMER.MSG.NEXT.CLOVE-RETRY.{name}");
     let mut pulled = plain.subscribe("pulled").await.unwrap();
-    plain.publish_with_reply(next, "pulled", "".into()).await.unwrap();
-    plain.request(pulled.next().await.unwrap().reply.unwrap(), "+ACK".into()).await.unwrap();
+    plain
+        .publish_with_reply(next, "pulled", "".into())
+        .await
+        .unwrap();
+    plain
+        .request(pulled.next().await.unwrap().reply.unwrap(), "+ACK".into())
+        .await
+        .unwrap();
     create_consumer(&plain, "CLOVE-RETRY", &name, &subject, json!({})).await;
 
     let app = start(bus(&nats).await, &["jobs/billing"]).await;

@@ -15,9 +15,17 @@ async fn billing_without(denied: &str) -> (Nats, Client, App<Ctx>) {
     let plain = login.connect(nats.url()).await.unwrap();
     let url = nats.url().replace("//", "//app:secret@");
     // Nothing comes back in time by its lease alone.
-    let bus = Tuning::default().nats().ack_wait(ms(600_000)).connect(url).await.unwrap();
+    let bus = Tuning::default()
+        .nats()
+        .ack_wait(ms(600_000))
+        .connect(url)
+        .await
+        .unwrap();
     let app = start(bus, &["jobs/billing"]).await;
-    plain.request("_CLOVE.bodies.kept", r#"{"n":1}"#.into()).await.unwrap();
+    plain
+        .request("_CLOVE.bodies.kept", r#"{"n":1}"#.into())
+        .await
+        .unwrap();
     (nats, plain, app)
 }
 
@@ -25,7 +33,10 @@ async fn send_copy(plain: &Client, lane: &str, body_at: &str) {
     let mut headers = async_nats::HeaderMap::new();
     headers.insert("x-clove-body-at", body_at);
     let subject = format!("_CLOVE.retry.{BILLING}_{lane}");
-    plain.request_with_headers(subject, headers, "".into()).await.unwrap();
+    plain
+        .request_with_headers(subject, headers, "".into())
+        .await
+        .unwrap();
 }
 
 #[tokio::test]
@@ -35,7 +46,10 @@ async fn a_body_that_cannot_be_deleted_fails_no_ack() {
     let (_nats, plain, app) = billing_without("$JS.API.STREAM.MSG.DELETE.CLOVE-BODIES").await;
     send_copy(&plain, "retry", "1").await;
     app.ctx().journal.wait_for_success(1).await;
-    eventually("a warning", async || logs.text().contains("could not be deleted")).await;
+    eventually("a warning", async || {
+        logs.text().contains("could not be deleted")
+    })
+    .await;
     wait_until_settled(&app).await;
     assert_eq!(logs.lines_with("an ack could not be written"), [""; 0]);
 }
@@ -47,7 +61,10 @@ async fn a_body_that_cannot_be_read_holds_up_no_other_message() {
     send_copy(&plain, "retry", "1").await;
     for n in 2..6 {
         let body = format!(r#"{{"n":{n}}}"#);
-        plain.request(format!("_CLOVE.retry.{BILLING}_retry"), body.into()).await.unwrap();
+        plain
+            .request(format!("_CLOVE.retry.{BILLING}_retry"), body.into())
+            .await
+            .unwrap();
     }
     for n in 2..6 {
         app.ctx().journal.wait_for_success(n).await;

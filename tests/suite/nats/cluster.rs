@@ -11,7 +11,9 @@ const STREAMS: [&str; 4] = ["CLOVE_orders", "CLOVE-RETRY", "CLOVE-DEAD", "CLOVE-
 
 async fn cluster() -> (NatsCluster, Client) {
     let cluster = NatsCluster::start().await;
-    let client = async_nats::connect(cluster.url().split(',').collect::<Vec<_>>()).await.unwrap();
+    let client = async_nats::connect(cluster.url().split(',').collect::<Vec<_>>())
+        .await
+        .unwrap();
     (cluster, client)
 }
 
@@ -20,12 +22,19 @@ async fn billing(cluster: &NatsCluster, replicas: Option<u8>) -> App<Ctx> {
     if let Some(replicas) = replicas {
         builder = builder.replicas(replicas);
     }
-    start(builder.connect(cluster.url()).await.unwrap(), &["jobs/billing"]).await
+    start(
+        builder.connect(cluster.url()).await.unwrap(),
+        &["jobs/billing"],
+    )
+    .await
 }
 
 async fn copies(plain: &Client) -> Vec<Value> {
     let infos = join_all(STREAMS.map(|stream| stream_info(plain, stream))).await;
-    infos.iter().map(|info| info["config"]["num_replicas"].clone()).collect()
+    infos
+        .iter()
+        .map(|info| info["config"]["num_replicas"].clone())
+        .collect()
 }
 
 /// From 2.10 on, a cluster remembers the id of a write that it has refused.
@@ -35,7 +44,10 @@ async fn a_refused_copy_or_redrive_is_not_taken_for_a_stored_one() {
     let (mut cluster, plain) = cluster().await;
     let app = billing(&cluster, Some(3)).await;
     // Each stream has room for one message, and this takes it.
-    plain.request("_CLOVE.retry.filler", "".into()).await.unwrap();
+    plain
+        .request("_CLOVE.retry.filler", "".into())
+        .await
+        .unwrap();
     publish(&app, "orders.created", [Job::new(0).rejecting()]).await;
     wait_for_dead(&app, 1).await;
     cluster.set_full(true).await;
@@ -44,10 +56,20 @@ async fn a_refused_copy_or_redrive_is_not_taken_for_a_stored_one() {
     }
 
     let mut writes = plain.subscribe("_CLOVE.>").await.unwrap();
-    publish(&app, "orders.created", [Job::new(1).rejecting(), Job::new(2).failing(1)]).await;
+    publish(
+        &app,
+        "orders.created",
+        [Job::new(1).rejecting(), Job::new(2).failing(1)],
+    )
+    .await;
     let mut tries = [0, 0];
     while tries.iter().any(|&count| count < 2) {
-        let is_dead_letter = writes.next().await.unwrap().subject.starts_with("_CLOVE.dead");
+        let is_dead_letter = writes
+            .next()
+            .await
+            .unwrap()
+            .subject
+            .starts_with("_CLOVE.dead");
         tries[usize::from(is_dead_letter)] += 1;
     }
     cluster.set_full(false).await;
@@ -77,9 +99,16 @@ async fn streams_with_one_copy_get_more_and_keep_their_messages() {
     works(&app, "orders.created", 0).await;
     app.shutdown().await;
     assert_eq!(copies(&plain).await, [1; 4]);
-    plain.request("orders.created", r#"{"n":7}"#.into()).await.unwrap();
+    plain
+        .request("orders.created", r#"{"n":7}"#.into())
+        .await
+        .unwrap();
 
-    let too_many = JetStream::builder().replicas(5).connect(cluster.url()).await.unwrap();
+    let too_many = JetStream::builder()
+        .replicas(5)
+        .connect(cluster.url())
+        .await
+        .unwrap();
     assert_contains!(boot_error(too_many, "jobs/billing").await, "`replicas`");
     let app = billing(&cluster, None).await;
     assert_eq!(copies(&plain).await, [3; 4]);
@@ -93,19 +122,34 @@ async fn streams_with_one_copy_get_more_and_keep_their_messages() {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_publish_waits_for_an_election() {
     let (mut cluster, plain) = cluster().await;
-    create_stream(&plain, "WORK", json!({"subjects": ["work"], "num_replicas": 3})).await;
+    create_stream(
+        &plain,
+        "WORK",
+        json!({"subjects": ["work"], "num_replicas": 3}),
+    )
+    .await;
     let leader = stream_info(&plain, "WORK").await["cluster"]["leader"].take();
     let leader: usize = leader.as_str().unwrap()[1..].parse().unwrap();
-    let survivor = cluster.url().split(',').nth((leader + 1) % 3).unwrap().to_owned();
-    let app =
-        producer(Tuning::patient().nats().connect(&survivor).await.unwrap(), &["jobs/wide"]).await;
+    let survivor = cluster
+        .url()
+        .split(',')
+        .nth((leader + 1) % 3)
+        .unwrap()
+        .to_owned();
+    let app = producer(
+        Tuning::patient().nats().connect(&survivor).await.unwrap(),
+        &["jobs/wide"],
+    )
+    .await;
     publish(&app, "work", [Job::new(0)]).await;
 
     cluster.kill(leader);
     // A publish that reached the dead leader would have an unknown outcome.
     let plain = async_nats::connect(survivor).await.unwrap();
     eventually("the leader to be missed", async || {
-        tokio::time::timeout(ms(200), plain.request("work", "{}".into())).await.is_ok()
+        tokio::time::timeout(ms(200), plain.request("work", "{}".into()))
+            .await
+            .is_ok()
     })
     .await;
     publish(&app, "work", [Job::new(1)]).await;
@@ -122,10 +166,17 @@ async fn a_copy_has_an_id_only_where_the_servers_agree_on_repeats() {
     api(&plain, "CONSUMER.DURABLE.CREATE.CLOVE-DEAD.look", config).await;
     let mut pulled = plain.subscribe("pulled").await.unwrap();
     plain
-        .publish_with_reply("$JS.API.CONSUMER.MSG.NEXT.CLOVE-DEAD.look", "pulled", "".into())
+        .publish_with_reply(
+            "$JS.API.CONSUMER.MSG.NEXT.CLOVE-DEAD.look",
+            "pulled",
+            "".into(),
+        )
         .await
         .unwrap();
     let headers = pulled.next().await.unwrap().headers.unwrap();
     assert!(headers.get("x-clove-reason").is_some());
-    assert_eq!(headers.get("Nats-Msg-Id").is_some(), plain.is_server_compatible(2, 10, 14));
+    assert_eq!(
+        headers.get("Nats-Msg-Id").is_some(),
+        plain.is_server_compatible(2, 10, 14)
+    );
 }

@@ -13,9 +13,15 @@ async fn large_messages_after_small_ones_do_not_overrun_the_connection() {
     let nats = strict_server().await;
     let plain = async_nats::connect(nats.url()).await.unwrap();
     let connect = async || Tuning::patient().nats().connect(nats.url()).await.unwrap();
-    start(connect().await, &["jobs/wide"]).await.shutdown().await;
+    start(connect().await, &["jobs/wide"])
+        .await
+        .shutdown()
+        .await;
     for n in 0..3000 {
-        plain.publish("work", format!(r#"{{"n":{n}}}"#).into()).await.unwrap();
+        plain
+            .publish("work", format!(r#"{{"n":{n}}}"#).into())
+            .await
+            .unwrap();
     }
     for n in 3000..3200 {
         let body = format!(r#"{{"n":{n},"padding":"{}"}}"#, "x".repeat(1_000_000));
@@ -29,7 +35,10 @@ async fn large_messages_after_small_ones_do_not_overrun_the_connection() {
     })
     .await;
     wait_until_settled(&app).await;
-    assert_eq!(sorted(app.ctx().journal.succeeded()), (0..3200).collect::<Vec<_>>());
+    assert_eq!(
+        sorted(app.ctx().journal.succeeded()),
+        (0..3200).collect::<Vec<_>>()
+    );
 }
 
 #[tokio::test]
@@ -38,13 +47,20 @@ async fn listing_large_letters_after_small_ones_does_not_overrun_the_connection(
     let nats = strict_server().await;
     let plain = async_nats::connect(nats.url()).await.unwrap();
     let app = start(
-        JetStream::builder().command_timeout(ms(20_000)).connect(nats.url()).await.unwrap(),
+        JetStream::builder()
+            .command_timeout(ms(20_000))
+            .connect(nats.url())
+            .await
+            .unwrap(),
         &["jobs/billing"],
     )
     .await;
     for n in 0..300 {
         let body = vec![b'x'; if n < 169 { 1 } else { 1_000_000 }];
-        plain.request(format!("_CLOVE.dead.{BILLING}"), body.into()).await.unwrap();
+        plain
+            .request(format!("_CLOVE.dead.{BILLING}"), body.into())
+            .await
+            .unwrap();
     }
     let logs = Logs::capture();
     assert_eq!(app.dead_letters().list().await.unwrap().len(), 300);
@@ -56,8 +72,11 @@ async fn listing_large_letters_after_small_ones_does_not_overrun_the_connection(
 async fn a_retry_is_not_early_after_the_servers_clock_steps_back() {
     // With the application's client, the timers run on the clock that this test moves.
     let (_nats, own) = server().await;
-    let app =
-        start(Tuning::patient().nats().connect_with(own).await.unwrap(), &["jobs/delayed"]).await;
+    let app = start(
+        Tuning::patient().nats().connect_with(own).await.unwrap(),
+        &["jobs/delayed"],
+    )
+    .await;
     let journal = &app.ctx().journal;
     publish(&app, "work", [Job::new(0).failing(1)]).await;
     journal.wait_for_success(0).await;

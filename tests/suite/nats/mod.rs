@@ -21,9 +21,17 @@ use crate::cli::{check_finds, check_passes};
 const BILLING: &str = "billing_orders_created_160cb2a0bc7304a9";
 
 async fn api(client: &Client, operation: &str, body: Value) -> Value {
-    let body = if body.is_null() { String::new() } else { body.to_string() };
+    let body = if body.is_null() {
+        String::new()
+    } else {
+        body.to_string()
+    };
     let reply: Value = serde_json::from_slice(
-        &client.request(format!("$JS.API.{operation}"), body.into()).await.unwrap().payload,
+        &client
+            .request(format!("$JS.API.{operation}"), body.into())
+            .await
+            .unwrap()
+            .payload,
     )
     .unwrap();
     assert_eq!(reply["error"], Value::Null);
@@ -60,11 +68,19 @@ async fn create_consumer(client: &Client, stream: &str, name: &str, filter: &str
         "durable_name": name, "filter_subject": filter, "ack_policy": "explicit", "max_ack_pending": -1,
     });
     let request = json!({"stream_name": stream, "config": changed(config, changes)});
-    api(client, &format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"), request).await;
+    api(
+        client,
+        &format!("CONSUMER.DURABLE.CREATE.{stream}.{name}"),
+        request,
+    )
+    .await;
 }
 
 fn changed(mut config: Value, changes: Value) -> Value {
-    config.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    config
+        .as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
     config
 }
 
@@ -75,5 +91,9 @@ fn pattern(channel: &'static str, name: &'static str) -> Subscription {
 }
 
 async fn boot_error(bus: JetStream, consumer: &str) -> String {
-    build(bus, &[consumer]).start().await.expect_err("the boot should fail").to_string()
+    build(bus, &[consumer])
+        .start()
+        .await
+        .expect_err("the boot should fail")
+        .to_string()
 }

@@ -24,7 +24,11 @@ async fn fill(plain: &Client, subject: &'static str, count: usize) {
 }
 
 async fn wait_for_first(plain: &Client, stream: &str, sequence: u64) {
-    let first = async || stream_info(plain, stream).await["state"]["first_seq"].as_u64().unwrap();
+    let first = async || {
+        stream_info(plain, stream).await["state"]["first_seq"]
+            .as_u64()
+            .unwrap()
+    };
     eventually("a trim", async || first().await >= sequence).await;
     assert_eq!(first().await, sequence);
 }
@@ -33,13 +37,24 @@ async fn wait_for_first(plain: &Client, stream: &str, sequence: u64) {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_stream_leaves_other_subjects_to_those_who_answer_requests() {
     let (nats, plain) = server().await;
-    let _source =
-        bus(&nats).await.subscribe(&Subscription::new("orders.created", "s")).await.unwrap();
-    publish(&producer(bus(&nats).await, &["jobs/wide"]).await, "orders.paid", [Job::new(0)]).await;
+    let _source = bus(&nats)
+        .await
+        .subscribe(&Subscription::new("orders.created", "s"))
+        .await
+        .unwrap();
+    publish(
+        &producer(bus(&nats).await, &["jobs/wide"]).await,
+        "orders.paid",
+        [Job::new(0)],
+    )
+    .await;
     let subjects = stream_info(&plain, "CLOVE_orders").await["config"]["subjects"].take();
     assert_eq!(subjects, json!(["orders.created", "orders.paid"]));
     let unanswered = plain.request("orders.price", "".into()).await.unwrap_err();
-    assert_eq!(unanswered.kind(), async_nats::RequestErrorKind::NoResponders);
+    assert_eq!(
+        unanswered.kind(),
+        async_nats::RequestErrorKind::NoResponders
+    );
 }
 
 #[tokio::test]
@@ -47,9 +62,11 @@ async fn a_stream_leaves_other_subjects_to_those_who_answer_requests() {
 async fn processes_that_add_subjects_at_once_lose_none_and_the_list_is_bounded() {
     let (nats, plain) = server().await;
     join_all((0..3).map(async |process| {
-        let app =
-            producer(Tuning::patient().nats().connect(nats.url()).await.unwrap(), &["jobs/wide"])
-                .await;
+        let app = producer(
+            Tuning::patient().nats().connect(nats.url()).await.unwrap(),
+            &["jobs/wide"],
+        )
+        .await;
         for user in 0..80 {
             publish(&app, &format!("user.{process}-{user}.seen"), [Job::new(0)]).await;
         }
@@ -57,7 +74,10 @@ async fn processes_that_add_subjects_at_once_lose_none_and_the_list_is_bounded()
     .await;
     for user in 0..300 {
         let app = producer(
-            JetStream::builder().connect_with(plain.clone()).await.unwrap(),
+            JetStream::builder()
+                .connect_with(plain.clone())
+                .await
+                .unwrap(),
             &["jobs/wide"],
         )
         .await;
@@ -74,7 +94,10 @@ async fn a_running_subscription_puts_back_its_subject() {
     let (nats, plain) = server().await;
     let app = start(bus(&nats).await, &["jobs/tree"]).await;
     update_stream(&plain, "CLOVE_tree", json!({"subjects": ["tree.other"]})).await;
-    eventually("the subject", async || plain.request("tree", "{}".into()).await.is_ok()).await;
+    eventually("the subject", async || {
+        plain.request("tree", "{}".into()).await.is_ok()
+    })
+    .await;
     app.ctx().journal.wait_for_success(0).await;
 }
 
@@ -83,9 +106,20 @@ async fn a_running_subscription_puts_back_its_subject() {
 async fn the_first_application_gets_what_was_kept_and_a_later_one_logs_what_it_skips() {
     let (nats, _plain) = server().await;
     let logs = Logs::capture();
-    let publisher = producer(bus(&nats).await, &["jobs/billing", "jobs/email", "jobs/tail"]).await;
+    let publisher = producer(
+        bus(&nats).await,
+        &["jobs/billing", "jobs/email", "jobs/tail"],
+    )
+    .await;
     publish(&publisher, "orders.created", (0..3).map(Job::new)).await;
-    assert!(publisher.status().await.unwrap().iter().all(|row| row.counts.absent));
+    assert!(
+        publisher
+            .status()
+            .await
+            .unwrap()
+            .iter()
+            .all(|row| row.counts.absent)
+    );
 
     let boot = async |consumer| start(bus(&nats).await, &[consumer]).await;
     for app in join_all(["jobs/billing", "jobs/email"].map(boot)).await {
@@ -103,8 +137,11 @@ async fn the_first_application_gets_what_was_kept_and_a_later_one_logs_what_it_s
 #[ignore = "needs a broker: run tests/run"]
 async fn a_new_pattern_gets_only_what_nobody_had_subscribed_to() {
     let (nats, _plain) = server().await;
-    let _first =
-        bus(&nats).await.subscribe(&Subscription::new("orders.created", "first")).await.unwrap();
+    let _first = bus(&nats)
+        .await
+        .subscribe(&Subscription::new("orders.created", "first"))
+        .await
+        .unwrap();
     let publisher = producer(bus(&nats).await, &["jobs/tail"]).await;
     for (n, channel) in (0..).zip(["orders.created", "orders.paid", "orders.created"]) {
         publish(&publisher, channel, [Job::new(n)]).await;
@@ -120,8 +157,12 @@ async fn a_new_pattern_gets_only_what_nobody_had_subscribed_to() {
 #[ignore = "needs a broker: run tests/run"]
 async fn history_in_a_stream_of_format_1_is_not_replayed() {
     let (nats, plain) = server().await;
-    create_stream(&plain, "CLOVE_tree", json!({"subjects": ["tree", "tree.>"], "discard": "new"}))
-        .await;
+    create_stream(
+        &plain,
+        "CLOVE_tree",
+        json!({"subjects": ["tree", "tree.>"], "discard": "new"}),
+    )
+    .await;
     fill(&plain, "tree", 3).await;
     let app = start(bus(&nats).await, &["jobs/tree"]).await;
     wait_until_settled(&app).await;
@@ -133,7 +174,11 @@ async fn history_in_a_stream_of_format_1_is_not_replayed() {
 async fn a_publisher_trims_to_100_000_but_never_what_a_subscription_needs() {
     let (nats, plain) = server().await;
     let app = producer(bus(&nats).await, &["jobs/wide"]).await;
-    let _idle = bus(&nats).await.subscribe(&Subscription::new("a.idle", "s")).await.unwrap();
+    let _idle = bus(&nats)
+        .await
+        .subscribe(&Subscription::new("a.idle", "s"))
+        .await
+        .unwrap();
     publish(&app, "a.busy", [Job::new(0)]).await;
     fill(&plain, "a.busy", 499).await;
     fill(&plain, "a.idle", 1).await;
@@ -149,13 +194,28 @@ async fn a_publisher_trims_to_100_000_but_never_what_a_subscription_needs() {
 #[ignore = "needs a broker: run tests/run"]
 async fn large_messages_are_trimmed_by_size() {
     let (nats, plain) = server().await;
-    let app =
-        producer(Tuning::patient().nats().connect(nats.url()).await.unwrap(), &["jobs/wide"]).await;
+    let app = producer(
+        Tuning::patient().nats().connect(nats.url()).await.unwrap(),
+        &["jobs/wide"],
+    )
+    .await;
     let ctx = app.ctx();
-    let publishes =
-        (0..150).map(async |_| ctx.bus.events.publish_raw("a", vec![0; 1_000_000]).await.unwrap());
-    futures_util::stream::iter(publishes).buffered(4).count().await;
-    let bytes = async || stream_info(&plain, "CLOVE_a").await["state"]["bytes"].as_u64().unwrap();
+    let publishes = (0..150).map(async |_| {
+        ctx.bus
+            .events
+            .publish_raw("a", vec![0; 1_000_000])
+            .await
+            .unwrap()
+    });
+    futures_util::stream::iter(publishes)
+        .buffered(4)
+        .count()
+        .await;
+    let bytes = async || {
+        stream_info(&plain, "CLOVE_a").await["state"]["bytes"]
+            .as_u64()
+            .unwrap()
+    };
     eventually("a trim", async || bytes().await <= 128 << 20).await;
     assert!(bytes().await > 120 << 20);
 }
@@ -181,13 +241,20 @@ async fn other_streams_are_trimmed_only_when_asked_and_keep_all_trims_none() {
     assert_eq!(publish_and_count(JetStream::builder(), "old", 8).await, 8);
     publish_and_count(JetStream::builder(), "new", 1).await;
     update_stream(&plain, "CLOVE_new", small).await;
-    assert_eq!(publish_and_count(JetStream::builder().keep_all(), "new", 7).await, 8);
+    assert_eq!(
+        publish_and_count(JetStream::builder().keep_all(), "new", 7).await,
+        8
+    );
 
     let app = producer(bus(&nats).await, &["jobs/wide"]).await;
     publish(&app, "new", [Job::new(0)]).await;
     wait_for_first(&plain, "CLOVE_new", 5).await;
     let app = producer(
-        JetStream::builder().max_len(2).connect(nats.url()).await.unwrap(),
+        JetStream::builder()
+            .max_len(2)
+            .connect(nats.url())
+            .await
+            .unwrap(),
         &["jobs/wide"],
     )
     .await;
@@ -200,7 +267,12 @@ async fn other_streams_are_trimmed_only_when_asked_and_keep_all_trims_none() {
 async fn a_trim_leaves_a_pending_message_pending() {
     let (nats, plain) = server().await;
     create_stream(&plain, "THEIRS", json!({"subjects": ["work"]})).await;
-    let bus = Tuning::patient().nats().max_len(0).connect(nats.url()).await.unwrap();
+    let bus = Tuning::patient()
+        .nats()
+        .max_len(0)
+        .connect(nats.url())
+        .await
+        .unwrap();
     let app = start(bus, &["jobs/parallel"]).await;
     publish(
         &app,

@@ -9,7 +9,10 @@ use super::*;
 async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_operator() {
     let rabbit = Rabbit::with_config("").await;
     let boot = async |declare, consumer| {
-        let bus = RabbitMq::builder().declare(declare).connect(rabbit.url()).await?;
+        let bus = RabbitMq::builder()
+            .declare(declare)
+            .connect(rabbit.url())
+            .await?;
         Ok::<_, clove_runtime::Error>(build(bus, &[consumer]).start().await?)
     };
     assert_contains!(
@@ -22,7 +25,10 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
         "would match nothing",
         "src/consumers/jobs.rs"
     );
-    assert_contains!(boot(true, "jobs/spaced").await.unwrap_err(), "as a wildcard");
+    assert_contains!(
+        boot(true, "jobs/spaced").await.unwrap_err(),
+        "as a wildcard"
+    );
     queue(&plain_client(&rabbit).await, "clove:email:orders.created").await;
     assert_contains!(
         boot(true, "jobs/email").await.unwrap_err(),
@@ -52,7 +58,8 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
     }
     let bus = RabbitMq::connect(rabbit.url()).await.unwrap();
     assert_contains!(
-        bus.check(&clove_runtime::adapter::Subscription::new(long.leak(), "s")).unwrap_err(),
+        bus.check(&clove_runtime::adapter::Subscription::new(long.leak(), "s"))
+            .unwrap_err(),
         "allows 255"
     );
 }
@@ -61,16 +68,30 @@ async fn bad_names_and_clashes_fail_the_boot_and_declaring_can_be_left_to_the_op
 #[ignore = "needs a broker: run tests/run"]
 async fn a_limit_that_is_too_low_fails_the_boot_by_name() {
     let rabbit = Rabbit::with_config("channel_max = 10").await;
-    let many = ["jobs/parallel", "jobs/wide", "jobs/delayed", "jobs/email", "jobs/billing"];
-    let refused = build(patient(&rabbit).await, &many).start().await.unwrap_err();
+    let many = [
+        "jobs/parallel",
+        "jobs/wide",
+        "jobs/delayed",
+        "jobs/email",
+        "jobs/billing",
+    ];
+    let refused = build(patient(&rabbit).await, &many)
+        .start()
+        .await
+        .unwrap_err();
     assert_contains!(refused, "channel_max", "for each subscription");
 
     let app = start(patient(&rabbit).await, &["jobs/parallel"]).await;
     works(&app, "work", 0).await;
     app.shutdown().await;
 
-    rabbit.ctl(&["set_user_limits", "guest", r#"{"max-connections":2}"#]).await;
-    let refused = build(patient(&rabbit).await, &["jobs/parallel"]).start().await.unwrap_err();
+    rabbit
+        .ctl(&["set_user_limits", "guest", r#"{"max-connections":2}"#])
+        .await;
+    let refused = build(patient(&rabbit).await, &["jobs/parallel"])
+        .start()
+        .await
+        .unwrap_err();
     assert_contains!(refused, "connection limit", "three connections");
 }
 
@@ -79,11 +100,20 @@ async fn a_limit_that_is_too_low_fails_the_boot_by_name() {
 async fn the_documented_permissions_and_an_exchange_with_an_alternate_are_enough() {
     let rabbit = Rabbit::with_config("").await;
     let plain = plain_client(&rabbit).await;
-    let durable = ExchangeDeclareOptions { durable: true, ..Default::default() };
+    let durable = ExchangeDeclareOptions {
+        durable: true,
+        ..Default::default()
+    };
     let mut arguments = FieldTable::default();
-    arguments.insert("alternate-exchange".into(), AMQPValue::LongString("amq.fanout".into()));
+    arguments.insert(
+        "alternate-exchange".into(),
+        AMQPValue::LongString("amq.fanout".into()),
+    );
     let topic = lapin::ExchangeKind::Topic;
-    plain.exchange_declare("clove".into(), topic, durable, arguments).await.unwrap();
+    plain
+        .exchange_declare("clove".into(), topic, durable, arguments)
+        .await
+        .unwrap();
 
     let documented = include_str!("../../../docs/rabbitmq.md")
         .lines()

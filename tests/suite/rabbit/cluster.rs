@@ -13,10 +13,19 @@ async fn a_host_list_outlives_a_node_and_health_shows_a_lost_majority() {
 
     // The first host of the list is down, and queues that are declared now still get three members.
     cluster.stop(0).await;
-    let app = start(RabbitMq::connect(cluster.url()).await.unwrap(), &["jobs/parallel"]).await;
+    let app = start(
+        RabbitMq::connect(cluster.url()).await.unwrap(),
+        &["jobs/parallel"],
+    )
+    .await;
     works(&app, "work", 0).await;
-    let members = cluster.nodes[1].ctl(&["list_queues", "name", "members"]).await;
-    for queue in members.lines().filter(|line| line.starts_with("clove:parallel")) {
+    let members = cluster.nodes[1]
+        .ctl(&["list_queues", "name", "members"])
+        .await;
+    for queue in members
+        .lines()
+        .filter(|line| line.starts_with("clove:parallel"))
+    {
         assert_eq!(queue.matches("@localhost").count(), 3, "{queue}");
     }
     app.shutdown().await;

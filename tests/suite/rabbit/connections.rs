@@ -21,10 +21,22 @@ async fn a_failed_connect_says_how_far_it_got() {
     let silent = format!("amqp://{}", silent.local_addr().unwrap());
     for (builder, url, expected) in [
         (RabbitMq::builder(), "not a URL", BrokerErrorKind::Invalid),
-        (RabbitMq::builder().max_deliveries(0), &closed, BrokerErrorKind::Invalid),
-        (RabbitMq::builder().tls(Tls::default()), &closed, BrokerErrorKind::Invalid),
+        (
+            RabbitMq::builder().max_deliveries(0),
+            &closed,
+            BrokerErrorKind::Invalid,
+        ),
+        (
+            RabbitMq::builder().tls(Tls::default()),
+            &closed,
+            BrokerErrorKind::Invalid,
+        ),
         (RabbitMq::builder(), &closed, BrokerErrorKind::NotSent),
-        (RabbitMq::builder().command_timeout(ms(300)), &silent, BrokerErrorKind::Unknown),
+        (
+            RabbitMq::builder().command_timeout(ms(300)),
+            &silent,
+            BrokerErrorKind::Unknown,
+        ),
     ] {
         let error = builder.connect(url).await.unwrap_err();
         assert_eq!(kind(&error), expected, "{error}");
@@ -36,9 +48,19 @@ async fn a_failed_connect_says_how_far_it_got() {
 async fn heartbeats_go_on_while_the_applications_runtime_is_blocked() {
     let rabbit = Rabbit::with_config("").await;
     let url = format!("{}/?heartbeat=2", rabbit.url());
-    let app =
-        start(Tuning::patient().rabbit().connect(url).await.unwrap(), &["jobs/parallel"]).await;
-    let has_two = async || rabbit.ctl(&["list_connections", "name"]).await.lines().count() == 2;
+    let app = start(
+        Tuning::patient().rabbit().connect(url).await.unwrap(),
+        &["jobs/parallel"],
+    )
+    .await;
+    let has_two = async || {
+        rabbit
+            .ctl(&["list_connections", "name"])
+            .await
+            .lines()
+            .count()
+            == 2
+    };
     works(&app, "work", 0).await;
     eventually("the third connection to close", has_two).await;
     let before = rabbit.ctl(&["list_connections", "name"]).await;
@@ -47,7 +69,11 @@ async fn heartbeats_go_on_while_the_applications_runtime_is_blocked() {
     publish(&app, "work", [Job::new(50)]).await;
     app.ctx().journal.wait_for_success(50).await;
     let after = rabbit.ctl(&["list_connections", "name"]).await;
-    assert_eq!(after.lines().filter(|name| before.contains(name)).count(), 2, "{before}{after}");
+    assert_eq!(
+        after.lines().filter(|name| before.contains(name)).count(),
+        2,
+        "{before}{after}"
+    );
 }
 
 #[tokio::test]
@@ -57,9 +83,14 @@ async fn tls_installs_no_provider_and_credentials_and_own_connections_work() {
     const ALONE: &str = "CLOVE_TEST_ALONE";
     if std::env::var_os(ALONE).is_none() {
         let test = std::thread::current().name().unwrap().to_owned();
-        assert!(test.starts_with("rabbit::"), "the thread {test:?} is not named after its test");
+        assert!(
+            test.starts_with("rabbit::"),
+            "the thread {test:?} is not named after its test"
+        );
         let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-        command.args([&test, "--exact", "--include-ignored", "--quiet"]).env(ALONE, "yes");
+        command
+            .args([&test, "--exact", "--include-ignored", "--quiet"])
+            .env(ALONE, "yes");
         assert!(Process::spawn(command).wait().await.success());
         return;
     }
@@ -77,25 +108,40 @@ async fn tls_installs_no_provider_and_credentials_and_own_connections_work() {
         .client_certificate(&*certificates.certificate, &*certificates.key);
     let url = format!("amqps://app:p%40ss@localhost:{port}/");
     let app = start(
-        RabbitMq::builder().tls(tls.clone()).connect(&url).await.unwrap(),
+        RabbitMq::builder()
+            .tls(tls.clone())
+            .connect(&url)
+            .await
+            .unwrap(),
         &["jobs/parallel"],
     )
     .await;
     works(&app, "work", 0).await;
     app.shutdown().await;
     RabbitMq::connect(&url).await.unwrap_err();
-    let refused =
-        RabbitMq::builder().tls(tls).connect(url.replace("p%40ss", "hunter2")).await.unwrap_err();
+    let refused = RabbitMq::builder()
+        .tls(tls)
+        .connect(url.replace("p%40ss", "hunter2"))
+        .await
+        .unwrap_err();
     assert_eq!(kind(&refused), BrokerErrorKind::Refused);
     let refused = format!("{refused} {refused:?}");
-    assert!(refused.contains("REFUSED") && !refused.contains("hunter2"), "{refused}");
+    assert!(
+        refused.contains("REFUSED") && !refused.contains("hunter2"),
+        "{refused}"
+    );
     assert!(CryptoProvider::get_default().is_none());
 
     let url: &str = rabbit.url().replace("://", "://app:p%40ss@").leak();
     let own = RabbitMq::builder()
         .exchange("amq.topic")
         .connect_with(move || Connection::connect(url, ConnectionProperties::default()));
-    works(&start(own.await.unwrap(), &["jobs/parallel"]).await, "work", 0).await;
+    works(
+        &start(own.await.unwrap(), &["jobs/parallel"]).await,
+        "work",
+        0,
+    )
+    .await;
 }
 
 #[tokio::test]
@@ -118,7 +164,13 @@ async fn a_refused_login_is_not_repeated_for_each_subscription() {
         counter.fetch_add(1, SeqCst);
         Connection::connect(url, ConnectionProperties::default())
     });
-    let consumers = ["jobs/parallel", "jobs/wide", "jobs/delayed", "jobs/email", "jobs/billing"];
+    let consumers = [
+        "jobs/parallel",
+        "jobs/wide",
+        "jobs/delayed",
+        "jobs/email",
+        "jobs/billing",
+    ];
     let app = start(bus.await.unwrap(), &consumers).await;
 
     rabbit.ctl(&["change_password", "guest", "another"]).await;
@@ -128,7 +180,11 @@ async fn a_refused_login_is_not_repeated_for_each_subscription() {
     wait_for_detail(&app, "REFUSED").await;
     // The client logs several lines for each dial.
     eventually("more dials", async || dials.load(SeqCst) >= before + 4).await;
-    assert!(began.elapsed() > ms(6000), "four dials in {:?}", began.elapsed());
+    assert!(
+        began.elapsed() > ms(6000),
+        "four dials in {:?}",
+        began.elapsed()
+    );
 
     rabbit.ctl(&["change_password", "guest", "guest"]).await;
     wait_for_state(&app, State::Consuming).await;
@@ -138,7 +194,11 @@ async fn a_refused_login_is_not_repeated_for_each_subscription() {
 #[ignore = "needs a broker: run tests/run"]
 async fn large_messages_after_small_ones_do_not_fill_the_memory() {
     let rabbit = Rabbit::with_config("").await;
-    let workers = Workers::new(env!("CARGO_BIN_EXE_worker"), Tuning::patient(), &["jobs/parallel"]);
+    let workers = Workers::new(
+        env!("CARGO_BIN_EXE_worker"),
+        Tuning::patient(),
+        &["jobs/parallel"],
+    );
     let mut worker = workers.start(&rabbit.url()).await;
     worker.terminate();
     worker.wait().await;
@@ -148,7 +208,10 @@ async fn large_messages_after_small_ones_do_not_fill_the_memory() {
         join_all((first..first + 100).map(|n| publish(&app, "work", [Job::new(n)]))).await;
     }
     // The handlers stop at the first four of these, so the rest of the window piles up.
-    let large = |n| Job { padding: "x".repeat(20_000), ..Job::new(n).sleeping(3_600_000) };
+    let large = |n| Job {
+        padding: "x".repeat(20_000),
+        ..Job::new(n).sleeping(3_600_000)
+    };
     publish(&app, "work", (3000..3400).map(large)).await;
 
     let _worker = workers.start(&rabbit.url()).await;
@@ -164,5 +227,8 @@ async fn large_messages_after_small_ones_do_not_fill_the_memory() {
         workers.starts_of(3003) > 0 && left + released == 396
     })
     .await;
-    assert!((250..396).contains(&fewest_left), "{fewest_left} were left with the broker");
+    assert!(
+        (250..396).contains(&fewest_left),
+        "{fewest_left} were left with the broker"
+    );
 }

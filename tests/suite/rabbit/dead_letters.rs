@@ -12,8 +12,10 @@ async fn listing_destroys_nothing_under_a_delivery_limit() {
     set_policy(&rabbit, ".*", r#"{"delivery-limit":2}"#).await;
     let app = start(patient(&rabbit).await, &["jobs/parallel"]).await;
     publish(&app, "work", (0..10).map(|n| Job::new(n).rejecting())).await;
-    eventually("ten letters", async || app.status().await.unwrap()[0].counts.dead == Some(10))
-        .await;
+    eventually("ten letters", async || {
+        app.status().await.unwrap()[0].counts.dead == Some(10)
+    })
+    .await;
     for _ in 0..6 {
         assert_eq!(app.dead_letters().list().await.unwrap().len(), 10);
     }
@@ -39,10 +41,16 @@ async fn a_length_limit_refuses_copies_and_drops_none() {
 #[ignore = "needs a broker: run tests/run"]
 async fn listings_at_once_each_see_every_letter_and_disturb_no_consumer() {
     let rabbit = Rabbit::with_config("").await;
-    let app = start(RabbitMq::connect(rabbit.url()).await.unwrap(), &["jobs/wide"]).await;
+    let app = start(
+        RabbitMq::connect(rabbit.url()).await.unwrap(),
+        &["jobs/wide"],
+    )
+    .await;
     join_all((0..100).map(|n| publish(&app, "work", [Job::new(n).rejecting()]))).await;
-    eventually("the letters", async || app.status().await.unwrap()[0].counts.dead == Some(100))
-        .await;
+    eventually("the letters", async || {
+        app.status().await.unwrap()[0].counts.dead == Some(100)
+    })
+    .await;
     app.ctx().journal.pause(true);
     publish(&app, "work", [Job::new(100)]).await;
     app.ctx().journal.wait_for_runs(101).await;
@@ -75,10 +83,15 @@ async fn restarts_during_an_alarm_condemn_no_message() {
     for _ in 0..23 {
         let mut last = 0;
         for _ in 0..4 {
-            let got = restarting.basic_get("clove:parallel:work".into(), Default::default()).await;
+            let got = restarting
+                .basic_get("clove:parallel:work".into(), Default::default())
+                .await;
             last = got.unwrap().unwrap().delivery_tag;
         }
-        let all = BasicNackOptions { multiple: true, requeue: true };
+        let all = BasicNackOptions {
+            multiple: true,
+            requeue: true,
+        };
         restarting.basic_nack(last, all).await.unwrap();
     }
     let aside = async || length(&plain, "clove:parallel:work:unreadable").await == 4;
@@ -88,12 +101,30 @@ async fn restarts_during_an_alarm_condemn_no_message() {
 
     let app = start(patient(&rabbit).await, &["jobs/parallel"]).await;
     rabbit.set_alarm(false).await;
-    assert_eq!(sorted(wait_for_successes(&app, 20).await), (0..20).collect::<Vec<_>>());
+    assert_eq!(
+        sorted(wait_for_successes(&app, 20).await),
+        (0..20).collect::<Vec<_>>()
+    );
     app.shutdown().await;
 
-    send(&plain, "", "clove:parallel:work:unreadable", r#"{"n":50}"#, Default::default()).await;
+    send(
+        &plain,
+        "",
+        "clove:parallel:work:unreadable",
+        r#"{"n":50}"#,
+        Default::default(),
+    )
+    .await;
     assert_eq!(wait_for_dead(&outside, 2).await.len(), 2);
-    assert_eq!(outside.dead_letters().reason("set it aside").redrive().await.unwrap(), 1);
+    assert_eq!(
+        outside
+            .dead_letters()
+            .reason("set it aside")
+            .redrive()
+            .await
+            .unwrap(),
+        1
+    );
     let app = start(patient(&rabbit).await, &["jobs/parallel"]).await;
     app.ctx().journal.wait_for_success(50).await;
 }
@@ -102,16 +133,27 @@ async fn restarts_during_an_alarm_condemn_no_message() {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_message_that_the_client_cannot_parse_is_moved_aside() {
     let rabbit = Rabbit::with_config("").await;
-    let app =
-        start(Tuning::default().rabbit().connect(rabbit.url()).await.unwrap(), &["jobs/parallel"])
-            .await;
+    let app = start(
+        Tuning::default()
+            .rabbit()
+            .connect(rabbit.url())
+            .await
+            .unwrap(),
+        &["jobs/parallel"],
+    )
+    .await;
     // `lapin` sends only UTF-8, so a relay spoils the id on its way.
     let relay = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
-    let (url, port) = (format!("amqp://{}", relay.local_addr().unwrap()), rabbit.port);
+    let (url, port) = (
+        format!("amqp://{}", relay.local_addr().unwrap()),
+        rabbit.port,
+    );
     tokio::spawn(async move {
         let (mut from_client, mut to_client) = relay.accept().await.unwrap().0.into_split();
-        let (mut from_server, mut to_server) =
-            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.unwrap().into_split();
+        let (mut from_server, mut to_server) = tokio::net::TcpStream::connect(("127.0.0.1", port))
+            .await
+            .unwrap()
+            .into_split();
         tokio::spawn(async move { tokio::io::copy(&mut from_server, &mut to_client).await });
         let mut buffer = vec![0; 65_536];
         while let Ok(length @ 1..) = from_client.read(&mut buffer).await {
@@ -129,7 +171,10 @@ async fn a_message_that_the_client_cannot_parse_is_moved_aside() {
         .create_channel()
         .await
         .unwrap();
-    spoiling.confirm_select(ConfirmSelectOptions::default()).await.unwrap();
+    spoiling
+        .confirm_select(ConfirmSelectOptions::default())
+        .await
+        .unwrap();
     send(
         &spoiling,
         "clove",
@@ -144,6 +189,9 @@ async fn a_message_that_the_client_cannot_parse_is_moved_aside() {
     eventually("the broker to move it", aside).await;
 
     assert_contains!(wait_for_dead(&app, 1).await[0].reason, "not UTF-8");
-    eventually("the purge", async || app.dead_letters().purge().await.unwrap() == 1).await;
+    eventually("the purge", async || {
+        app.dead_letters().purge().await.unwrap() == 1
+    })
+    .await;
     works(&app, "work", 0).await;
 }

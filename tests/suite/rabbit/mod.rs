@@ -25,7 +25,10 @@ async fn plain_client(rabbit: &Rabbit) -> Channel {
         .create_channel()
         .await
         .unwrap();
-    channel.confirm_select(ConfirmSelectOptions::default()).await.unwrap();
+    channel
+        .confirm_select(ConfirmSelectOptions::default())
+        .await
+        .unwrap();
     channel
 }
 
@@ -47,14 +50,23 @@ async fn send(
 }
 
 async fn queue(channel: &Channel, name: &str) {
-    let durable = QueueDeclareOptions { durable: true, ..Default::default() };
-    channel.queue_declare(name.into(), durable, FieldTable::default()).await.unwrap();
+    let durable = QueueDeclareOptions {
+        durable: true,
+        ..Default::default()
+    };
+    channel
+        .queue_declare(name.into(), durable, FieldTable::default())
+        .await
+        .unwrap();
 }
 
 async fn take(channel: &Channel, queue: &str) -> lapin::message::Delivery {
     let mut found = None;
     eventually("a message", async || {
-        found = channel.basic_get(queue.into(), BasicGetOptions { no_ack: true }).await.unwrap();
+        found = channel
+            .basic_get(queue.into(), BasicGetOptions { no_ack: true })
+            .await
+            .unwrap();
         found.is_some()
     })
     .await;
@@ -63,18 +75,36 @@ async fn take(channel: &Channel, queue: &str) -> lapin::message::Delivery {
 
 /// With deadlines that a busy machine does not reach.
 async fn patient(rabbit: &Rabbit) -> RabbitMq {
-    Tuning::patient().rabbit().connect(rabbit.url()).await.unwrap()
+    Tuning::patient()
+        .rabbit()
+        .connect(rabbit.url())
+        .await
+        .unwrap()
 }
 
 async fn length(channel: &Channel, queue: &str) -> u32 {
-    let passive = QueueDeclareOptions { passive: true, ..Default::default() };
-    let found = channel.queue_declare(queue.into(), passive, FieldTable::default()).await;
+    let passive = QueueDeclareOptions {
+        passive: true,
+        ..Default::default()
+    };
+    let found = channel
+        .queue_declare(queue.into(), passive, FieldTable::default())
+        .await;
     found.unwrap().message_count()
 }
 
 /// Replaces the one policy that a test has.
 async fn set_policy(rabbit: &Rabbit, queues: &str, definition: &str) {
-    rabbit.ctl(&["set_policy", "test", queues, definition, "--apply-to", "queues"]).await;
+    rabbit
+        .ctl(&[
+            "set_policy",
+            "test",
+            queues,
+            definition,
+            "--apply-to",
+            "queues",
+        ])
+        .await;
 }
 
 async fn wait_for_successes(app: &App<Ctx>, count: usize) -> Vec<u32> {

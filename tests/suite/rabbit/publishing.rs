@@ -8,10 +8,18 @@ use super::*;
 #[ignore = "needs a broker: run tests/run"]
 async fn without_declaring_a_publish_that_reaches_no_queue_fails() {
     let rabbit = Rabbit::with_config("").await;
-    start(patient(&rabbit).await, &["jobs/wide"]).await.shutdown().await;
+    start(patient(&rabbit).await, &["jobs/wide"])
+        .await
+        .shutdown()
+        .await;
 
     // Returns and confirms cross on one channel, and each must reach its own publisher.
-    let strict = Tuning::patient().rabbit().declare(false).connect(rabbit.url()).await.unwrap();
+    let strict = Tuning::patient()
+        .rabbit()
+        .declare(false)
+        .connect(rabbit.url())
+        .await
+        .unwrap();
     let strict = producer(strict, &["jobs/parallel"]).await;
     let ctx = strict.ctx();
     let outcomes = join_all((0..400).map(async |n| {
@@ -32,21 +40,40 @@ async fn without_declaring_a_publish_that_reaches_no_queue_fails() {
 async fn every_subscription_outlives_the_deletion_of_the_exchange() {
     let rabbit = Rabbit::with_config("").await;
     let plain = plain_client(&rabbit).await;
-    start(patient(&rabbit).await, &["jobs/wide"]).await.shutdown().await;
+    start(patient(&rabbit).await, &["jobs/wide"])
+        .await
+        .shutdown()
+        .await;
     let app = start(patient(&rabbit).await, &["jobs/parallel"]).await;
     let outside = producer(patient(&rabbit).await, &["jobs/parallel"]).await;
-    plain.exchange_delete("clove".into(), ExchangeDeleteOptions::default()).await.unwrap();
+    plain
+        .exchange_delete("clove".into(), ExchangeDeleteOptions::default())
+        .await
+        .unwrap();
 
     let mut confirmed = Vec::new();
     for n in 0..10 {
-        if outside.ctx().bus.events.publish("work", &Job::new(n)).await.is_ok() {
+        if outside
+            .ctx()
+            .bus
+            .events
+            .publish("work", &Job::new(n))
+            .await
+            .is_ok()
+        {
             confirmed.push(n);
         }
     }
     assert!(confirmed.len() >= 9);
-    assert_eq!(sorted(wait_for_successes(&app, confirmed.len()).await), confirmed);
+    assert_eq!(
+        sorted(wait_for_successes(&app, confirmed.len()).await),
+        confirmed
+    );
     let stopped = start(patient(&rabbit).await, &["jobs/wide"]).await;
-    assert_eq!(sorted(wait_for_successes(&stopped, confirmed.len()).await), confirmed);
+    assert_eq!(
+        sorted(wait_for_successes(&stopped, confirmed.len()).await),
+        confirmed
+    );
 }
 
 #[tokio::test]
@@ -64,7 +91,10 @@ async fn what_nobody_consumed_goes_to_the_first_application_alone() {
     publish(&outside, "orders.created", [Job::new(40)]).await;
     assert_eq!(wait_for_successes(&first, 41).await, all);
     let message = &first.ctx().journal.runs()[0].message;
-    assert_eq!((message.channel(), message.attempt()), ("orders.created", 1));
+    assert_eq!(
+        (message.channel(), message.attempt()),
+        ("orders.created", 1)
+    );
     for sibling in ["jobs/billing", "jobs/hash"] {
         let app = start(patient(&rabbit).await, &[sibling]).await;
         assert_eq!(wait_for_successes(&app, 41).await, all);
@@ -76,9 +106,15 @@ async fn what_nobody_consumed_goes_to_the_first_application_alone() {
     let _source = bus.subscribe(&stranger).await.unwrap();
     let plain = plain_client(&rabbit).await;
     assert_eq!(length(&plain, "clove:stranger:orders.created").await, 0);
-    eventually("the rest to be kept", async || length(&plain, "clove.unrouted").await == 40).await;
+    eventually("the rest to be kept", async || {
+        length(&plain, "clove.unrouted").await == 40
+    })
+    .await;
     let queues = rabbit.ctl(&["list_queues", "name", "arguments"]).await;
-    let kept = queues.lines().find(|line| line.starts_with("clove.unrouted")).unwrap();
+    let kept = queues
+        .lines()
+        .find(|line| line.starts_with("clove.unrouted"))
+        .unwrap();
     assert_contains!(kept, "100000", "134217728");
     assert!(!queues.contains(":work"), "{queues}");
 }
@@ -91,7 +127,16 @@ async fn a_publish_over_the_brokers_size_limit_fails_alone() {
     let ctx = app.ctx();
     let outcomes = join_all((0..100).map(async |n| {
         let size = [0, 50_000, 0, 0, 200_000][n as usize % 5];
-        ctx.bus.events.publish("work", &Job { padding: "x".repeat(size), ..Job::new(n) }).await
+        ctx.bus
+            .events
+            .publish(
+                "work",
+                &Job {
+                    padding: "x".repeat(size),
+                    ..Job::new(n)
+                },
+            )
+            .await
     }));
     for (n, outcome) in outcomes.await.into_iter().enumerate() {
         if n % 5 == 4 {
@@ -108,8 +153,15 @@ async fn a_publish_over_the_brokers_size_limit_fails_alone() {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_publish_that_misses_its_deadline_fails_alone() {
     let rabbit = Rabbit::with_config("").await;
-    start(patient(&rabbit).await, &["jobs/wide"]).await.shutdown().await;
-    let bus = RabbitMq::builder().command_timeout(ms(6000)).connect(rabbit.url()).await.unwrap();
+    start(patient(&rabbit).await, &["jobs/wide"])
+        .await
+        .shutdown()
+        .await;
+    let bus = RabbitMq::builder()
+        .command_timeout(ms(6000))
+        .connect(rabbit.url())
+        .await
+        .unwrap();
     let app = producer(bus, &["jobs/parallel"]).await;
     let ctx = app.ctx();
     publish(&app, "work", [Job::new(0)]).await;

@@ -13,12 +13,19 @@ async fn a_server_that_can_evict_streams_is_refused() {
     let redis = Redis::with_config("maxmemory 100mb\nmaxmemory-policy allkeys-lru").await;
     let error = streams().connect(redis.url()).await.unwrap_err();
     assert_contains!(error, "allkeys-lru", "noeviction", "allow_eviction");
-    streams().allow_eviction().connect(redis.url()).await.unwrap();
+    streams()
+        .allow_eviction()
+        .connect(redis.url())
+        .await
+        .unwrap();
     RedisPubSub::connect(redis.url()).await.unwrap();
 
     for harmless in [
         ["CONFIG SET maxmemory-policy volatile-lru", "PING"],
-        ["CONFIG SET maxmemory-policy allkeys-lfu", "CONFIG SET maxmemory 0"],
+        [
+            "CONFIG SET maxmemory-policy allkeys-lfu",
+            "CONFIG SET maxmemory 0",
+        ],
         ["CONFIG SET maxmemory 100mb", "ACL SETUSER default -info"],
     ] {
         for command in harmless {
@@ -32,12 +39,21 @@ async fn a_server_that_can_evict_streams_is_refused() {
 #[ignore = "needs a broker: run tests/run"]
 async fn too_few_connections_fail_the_boot() {
     let redis = Redis::with_config("maxclients 4").await;
-    let consumers = ["jobs/billing", "jobs/email", "jobs/parallel", "jobs/wide", "jobs/delayed"];
+    let consumers = [
+        "jobs/billing",
+        "jobs/email",
+        "jobs/parallel",
+        "jobs/wide",
+        "jobs/delayed",
+    ];
     let streams = streams().connect(redis.url()).await.unwrap().boxed();
     let pubsub = RedisPubSub::connect(redis.url()).await.unwrap().boxed();
     let without_retries = ["jobs/email", "jobs/star", "jobs/spaced", "jobs/exact"];
     for (bus, consumers) in [(streams, &consumers[..]), (pubsub, &without_retries[..])] {
-        let error = build(bus, consumers).start().await.expect_err("the boot should fail");
+        let error = build(bus, consumers)
+            .start()
+            .await
+            .expect_err("the boot should fail");
         assert_contains!(error, "maxclients", "one for each subscription");
     }
 }
@@ -50,7 +66,11 @@ async fn a_sharding_proxy_gets_dead_letters_and_redrives_in_steps() {
     let app = start_on(&redis, streams(), &["jobs/billing"]).await;
     works(&app, CHANNEL, 0).await;
 
-    let operator = producer(streams().connect(redis.url()).await.unwrap(), &["jobs/billing"]).await;
+    let operator = producer(
+        streams().connect(redis.url()).await.unwrap(),
+        &["jobs/billing"],
+    )
+    .await;
     operator.dead_letters().redrive().await.unwrap();
     app.ctx().journal.wait_for_runs(5).await;
     wait_until_settled(&app).await;
@@ -83,17 +103,28 @@ async fn replicas_with_one_host_name_and_process_id_get_different_names() {
 async fn certificates_are_refused_for_the_applications_own_client() {
     let redis = Redis::start().await;
     let client = || redis::Client::open(redis.url()).unwrap();
-    let error = streams().tls(Tls::default()).connect_with(client()).await.unwrap_err();
+    let error = streams()
+        .tls(Tls::default())
+        .connect_with(client())
+        .await
+        .unwrap_err();
     assert_contains!(error, "connect_with");
     let pubsub = RedisPubSub::builder().tls(Tls::default());
-    assert_contains!(pubsub.connect_with(client()).await.unwrap_err(), "connect_with");
+    assert_contains!(
+        pubsub.connect_with(client()).await.unwrap_err(),
+        "connect_with"
+    );
 }
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
 async fn a_publish_that_runs_out_of_time_fails_alone() {
     let redis = Redis::start().await;
-    let bus = streams().command_timeout(ms(6000)).connect(redis.url()).await.unwrap();
+    let bus = streams()
+        .command_timeout(ms(6000))
+        .connect(redis.url())
+        .await
+        .unwrap();
     let app = producer(bus, &["jobs/email"]).await;
     publish(&app, CHANNEL, [Job::new(0)]).await;
     let publish_at = async |milliseconds| {
@@ -103,7 +134,12 @@ async fn a_publish_that_runs_out_of_time_fails_alone() {
     // Three publishes take every place in flight, so the next two wait and leave in one batch.
     redis.call::<()>("CLIENT PAUSE 60000 WRITE").await;
     let early = async {
-        let results = tokio::join!(publish_at(0), publish_at(50), publish_at(100), publish_at(600));
+        let results = tokio::join!(
+            publish_at(0),
+            publish_at(50),
+            publish_at(100),
+            publish_at(600)
+        );
         redis.call::<()>("CLIENT UNPAUSE").await;
         results.3
     };
@@ -126,8 +162,16 @@ async fn a_password_that_stops_working_does_not_flood_the_log() {
         let job = Job::new(1);
         let ctx = app.ctx();
         let publishes = (0..100).map(|_| ctx.bus.events.publish(CHANNEL, &job).into_future());
-        assert!(futures_util::future::join_all(publishes).await.iter().all(Result::is_err));
+        assert!(
+            futures_util::future::join_all(publishes)
+                .await
+                .iter()
+                .all(Result::is_err)
+        );
     }
     let lines = logs.lines_with("WARN").len() as u64;
-    assert!((1..=22 + began.elapsed().as_secs()).contains(&lines), "{lines} lines");
+    assert!(
+        (1..=22 + began.elapsed().as_secs()).contains(&lines),
+        "{lines} lines"
+    );
 }

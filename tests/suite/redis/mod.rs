@@ -39,9 +39,14 @@ async fn pubsub_works(bus: impl Bus) {
 /// Runs the calling test again in a process of its own, with `variable` set. Returns that process's id.
 async fn run_this_test_alone(variable: &str, value: &str) -> u32 {
     let test = std::thread::current().name().unwrap().to_owned();
-    assert!(test.starts_with("redis::"), "the thread {test:?} is not named after its test");
+    assert!(
+        test.starts_with("redis::"),
+        "the thread {test:?} is not named after its test"
+    );
     let mut command = std::process::Command::new(std::env::current_exe().unwrap());
-    command.args([&test, "--exact", "--include-ignored", "--quiet"]).env(variable, value);
+    command
+        .args([&test, "--exact", "--include-ignored", "--quiet"])
+        .env(variable, value);
     let mut process = Process::spawn(command);
     let id = process.id();
     assert!(process.wait().await.success());

@@ -23,7 +23,10 @@ impl Deployment {
         let replica =
             Redis::with_config(&format!("{config}\nreplicaof 127.0.0.1 {}", primary.port)).await;
         eventually("replication", async || {
-            replica.call::<String>("INFO replication").await.contains("link_status:up")
+            replica
+                .call::<String>("INFO replication")
+                .await
+                .contains("link_status:up")
         })
         .await;
         let watch = format!("sentinel monitor main 127.0.0.1 {} 2", primary.port);
@@ -36,17 +39,27 @@ impl Deployment {
                 .await;
             }
         }
-        Self { primary, replica, sentinels }
+        Self {
+            primary,
+            replica,
+            sentinels,
+        }
     }
 
     /// It names only the Sentinel that does not lead the failover.
     fn url(&self, login: &str) -> String {
-        format!("redis+sentinel://{login}127.0.0.1:{}/main", self.sentinels[0].port)
+        format!(
+            "redis+sentinel://{login}127.0.0.1:{}/main",
+            self.sentinels[0].port
+        )
     }
 
     async fn begin_failover(&self) {
         eventually("a failover", async || {
-            self.sentinels[1].try_call::<()>("SENTINEL FAILOVER main").await.is_ok()
+            self.sentinels[1]
+                .try_call::<()>("SENTINEL FAILOVER main")
+                .await
+                .is_ok()
         })
         .await;
     }
@@ -56,7 +69,14 @@ impl Deployment {
         let publishing = async {
             let mut confirmed = Vec::new();
             for n in (0..).take_while(|_| !is_over.get()) {
-                if app.ctx().bus.events.publish(CHANNEL, &Job::new(n)).await.is_ok() {
+                if app
+                    .ctx()
+                    .bus
+                    .events
+                    .publish(CHANNEL, &Job::new(n))
+                    .await
+                    .is_ok()
+                {
                     confirmed.push(n);
                 }
                 tokio::time::sleep(ms(10)).await;
@@ -71,9 +91,17 @@ impl Deployment {
                 info.is_ok_and(|info| info.contains("role:master"))
             })
             .await;
-            let length = async || self.replica.try_call("XLEN orders.created").await.unwrap_or(0);
+            let length = async || {
+                self.replica
+                    .try_call("XLEN orders.created")
+                    .await
+                    .unwrap_or(0)
+            };
             let inherited = self.replica.len(CHANNEL).await;
-            eventually("publishes to move", async || length().await > inherited + 20).await;
+            eventually("publishes to move", async || {
+                length().await > inherited + 20
+            })
+            .await;
             is_over.set(true);
         };
         let (confirmed, ()) = tokio::join!(publishing, failing_over);
@@ -93,7 +121,11 @@ impl Deployment {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_planned_failover_loses_nothing() {
     let deployment = Deployment::start("").await;
-    let app = start(streams().connect(deployment.url("")).await.unwrap(), &["jobs/billing"]).await;
+    let app = start(
+        streams().connect(deployment.url("")).await.unwrap(),
+        &["jobs/billing"],
+    )
+    .await;
     deployment.fails_over_losing_nothing(&app).await;
 }
 
@@ -104,16 +136,26 @@ async fn a_planned_failover_loses_nothing_with_the_applications_own_client() {
     let sentinels = vec![deployment.sentinels[0].url()];
     let client = SentinelClient::build(sentinels, "main", None, SentinelServerType::Master);
     let bus = streams().connect_with(client.unwrap()).await.unwrap();
-    deployment.fails_over_losing_nothing(&start(bus, &["jobs/billing"]).await).await;
+    deployment
+        .fails_over_losing_nothing(&start(bus, &["jobs/billing"]).await)
+        .await;
 }
 
 #[tokio::test]
 #[ignore = "needs a broker: run tests/run"]
 async fn publishing_goes_on_without_the_replica_and_without_the_sentinels() {
     let deployment = Deployment::start("").await;
-    let bus = streams().command_timeout(ms(20_000)).connect(deployment.url("")).await.unwrap();
+    let bus = streams()
+        .command_timeout(ms(20_000))
+        .connect(deployment.url(""))
+        .await
+        .unwrap();
     let app = producer(bus, &["jobs/billing"]).await;
-    for server in [&deployment.replica, &deployment.sentinels[1], &deployment.sentinels[0]] {
+    for server in [
+        &deployment.replica,
+        &deployment.sentinels[1],
+        &deployment.sentinels[0],
+    ] {
         server.process.freeze().await;
         publish(&app, CHANNEL, (0..100).map(Job::new)).await;
     }
@@ -138,12 +180,27 @@ async fn the_documented_permissions_are_enough() {
     app.status().await.unwrap();
     app.shutdown().await;
 
-    let bus = RedisPubSub::builder().prefix("shop:").connect(&url).await.unwrap().boxed();
+    let bus = RedisPubSub::builder()
+        .prefix("shop:")
+        .connect(&url)
+        .await
+        .unwrap()
+        .boxed();
     super::pubsub_works(bus).await;
     // The client library names itself when it connects, and ignores a refusal.
-    let refusals = format!("{:?}", deployment.primary.call::<Vec<redis::Value>>("ACL LOG").await);
+    let refusals = format!(
+        "{:?}",
+        deployment
+            .primary
+            .call::<Vec<redis::Value>>("ACL LOG")
+            .await
+    );
     let refused = refusals.matches("\"object\"").count();
-    assert_eq!(refused, refusals.matches("\"client|setinfo\"").count(), "{refusals}");
+    assert_eq!(
+        refused,
+        refusals.matches("\"client|setinfo\"").count(),
+        "{refusals}"
+    );
 }
 
 #[tokio::test]
@@ -155,5 +212,8 @@ async fn a_sentinels_password_may_have_what_a_query_may_have() {
     sentinel.call::<()>("ACL SETUSER default >a/b?c+d=").await;
     let url = format!("redis+sentinel://127.0.0.1:{}/main", sentinel.port);
     assert!(streams().connect(&url).await.is_err());
-    streams().connect(format!("{url}?sentinel_password=a/b?c+d=")).await.unwrap();
+    streams()
+        .connect(format!("{url}?sentinel_password=a/b?c+d="))
+        .await
+        .unwrap();
 }

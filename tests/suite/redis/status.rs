@@ -7,7 +7,12 @@ use clove_tests::{Ctx, Job};
 use super::{CHANNEL, DEAD, start_on, streams};
 
 async fn dead_counts(app: &App<Ctx>) -> Vec<u64> {
-    app.status().await.unwrap().iter().map(|row| row.counts.dead.unwrap()).collect()
+    app.status()
+        .await
+        .unwrap()
+        .iter()
+        .map(|row| row.counts.dead.unwrap())
+        .collect()
 }
 
 /// As an earlier version or another application would.
@@ -15,7 +20,13 @@ async fn add_letters(redis: &Redis, subscription: &str, count: usize) {
     let script = "for _ = 1, ARGV[1] do redis.call('XADD', KEYS[1], '*', 'd', '{}', 'reason', 'no', \
                   'failures', 1, 'channel', ARGV[2], 'subscription', ARGV[3]) end";
     let mut command = redis::cmd("EVAL");
-    command.arg(script).arg(1).arg(DEAD).arg(count).arg(CHANNEL).arg(subscription);
+    command
+        .arg(script)
+        .arg(1)
+        .arg(DEAD)
+        .arg(count)
+        .arg(CHANNEL)
+        .arg(subscription);
     redis.send::<()>(&command).await.unwrap();
 }
 
@@ -31,7 +42,11 @@ async fn cost_of_status(redis: &Redis, app: &App<Ctx>) -> [u64; 2] {
 #[ignore = "needs a broker: run tests/run"]
 async fn a_subscription_that_does_not_exist_is_absent() {
     let redis = Redis::start().await;
-    let app = producer(streams().connect(redis.url()).await.unwrap(), &["jobs/email"]).await;
+    let app = producer(
+        streams().connect(redis.url()).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     let counts = async || app.status().await.unwrap()[0].counts;
     assert!(counts().await.absent);
     publish(&app, CHANNEL, [Job::new(1)]).await;
@@ -44,12 +59,19 @@ async fn a_subscription_that_does_not_exist_is_absent() {
 #[ignore = "needs a broker: run tests/run"]
 async fn the_cost_of_status_does_not_grow_with_the_dead_letters() {
     let redis = Redis::start().await;
-    let app = producer(streams().connect(redis.url()).await.unwrap(), &["jobs/billing"]).await;
+    let app = producer(
+        streams().connect(redis.url()).await.unwrap(),
+        &["jobs/billing"],
+    )
+    .await;
     add_letters(&redis, "billing", 3).await;
     add_letters(&redis, "someone else", 10_000).await;
     assert_eq!(dead_counts(&app).await, [3]);
     let [commands, bytes] = cost_of_status(&redis, &app).await;
-    assert!(commands < 50 && bytes < 2000, "{commands} commands, {bytes} bytes");
+    assert!(
+        commands < 50 && bytes < 2000,
+        "{commands} commands, {bytes} bytes"
+    );
 
     app.dead_letters().limit(1).purge().await.unwrap();
     app.dead_letters().limit(1).redrive().await.unwrap();
@@ -78,8 +100,16 @@ async fn dead_letters_are_counted_exactly_whoever_adds_or_removes_them() {
         if rng.bool() {
             let entries = redis.entries(DEAD).await;
             let letters = entries.iter().filter(|entry| entry.fields.len() > 2);
-            let count = |name| letters.clone().filter(|it| it.get("subscription") == name).count();
-            assert_eq!(dead_counts(&app).await, [count("billing") as u64, count("email") as u64]);
+            let count = |name| {
+                letters
+                    .clone()
+                    .filter(|it| it.get("subscription") == name)
+                    .count()
+            };
+            assert_eq!(
+                dead_counts(&app).await,
+                [count("billing") as u64, count("email") as u64]
+            );
         }
     }
 }

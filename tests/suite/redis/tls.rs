@@ -43,7 +43,14 @@ async fn no_deployment_installs_a_provider() {
     ] {
         let bus = streams().tls(tls.clone()).connect(&url).await.unwrap();
         works(&start(bus, &["jobs/parallel"]).await, "work", 0).await;
-        pubsub_works(RedisPubSub::builder().tls(tls.clone()).connect(&url).await.unwrap()).await;
+        pubsub_works(
+            RedisPubSub::builder()
+                .tls(tls.clone())
+                .connect(&url)
+                .await
+                .unwrap(),
+        )
+        .await;
         assert!(CryptoProvider::get_default().is_none(), "{url}");
     }
 }

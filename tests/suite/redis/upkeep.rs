@@ -10,9 +10,16 @@ use super::{CHANNEL, DEAD, RETRY, start_on, streams};
 #[ignore = "needs a broker: run tests/run"]
 async fn max_len_waits_for_the_slowest_group_and_names_it() {
     let (logs, redis) = (Logs::capture(), Redis::start().await);
-    redis.call::<()>("XGROUP CREATE orders.created email $ MKSTREAM").await;
+    redis
+        .call::<()>("XGROUP CREATE orders.created email $ MKSTREAM")
+        .await;
     let billing = start_on(&redis, streams().max_len(100), &["jobs/billing"]).await;
-    publish(&billing, CHANNEL, (0..1000).map(|n| Job::new(n).rejecting())).await;
+    publish(
+        &billing,
+        CHANNEL,
+        (0..1000).map(|n| Job::new(n).rejecting()),
+    )
+    .await;
     redis.wait_for_entries(DEAD, 1000).await;
     eventually("a warning", async || !logs.lines_with("max_len").is_empty()).await;
     assert_contains!(logs.lines_with("max_len")[0], "\"email\"");
@@ -28,11 +35,18 @@ async fn max_len_waits_for_the_slowest_group_and_names_it() {
 #[ignore = "needs a broker: run tests/run"]
 async fn max_len_spares_a_pending_entry_and_trims_a_stream_without_groups() {
     let redis = Redis::start().await;
-    redis.call::<()>("XGROUP CREATE pinned slow $ MKSTREAM").await;
-    let app =
-        producer(streams().max_len(10).connect(redis.url()).await.unwrap(), &["jobs/email"]).await;
+    redis
+        .call::<()>("XGROUP CREATE pinned slow $ MKSTREAM")
+        .await;
+    let app = producer(
+        streams().max_len(10).connect(redis.url()).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     publish(&app, "pinned", (0..500).map(Job::new)).await;
-    redis.call::<()>("XREADGROUP GROUP slow someone STREAMS pinned >").await;
+    redis
+        .call::<()>("XREADGROUP GROUP slow someone STREAMS pinned >")
+        .await;
     for channel in ["pinned", "unread"] {
         publish(&app, channel, (0..500).map(Job::new)).await;
     }
@@ -45,7 +59,10 @@ async fn max_len_spares_a_pending_entry_and_trims_a_stream_without_groups() {
 async fn max_len_spares_what_a_rewound_group_will_read_again() {
     let redis = Redis::start().await;
     let fill = "for n = 1, 1000 do redis.call('XADD', KEYS[1], n .. '-0', 'd', '{}') end";
-    redis.send::<()>(redis::cmd("EVAL").arg(fill).arg(1).arg(CHANNEL)).await.unwrap();
+    redis
+        .send::<()>(redis::cmd("EVAL").arg(fill).arg(1).arg(CHANNEL))
+        .await
+        .unwrap();
     for command in [
         "XGROUP CREATE orders.created rewound 999-0",
         "XREADGROUP GROUP rewound departed STREAMS orders.created >",
@@ -53,8 +70,11 @@ async fn max_len_spares_what_a_rewound_group_will_read_again() {
     ] {
         redis.call::<()>(command).await;
     }
-    let app =
-        producer(streams().max_len(10).connect(redis.url()).await.unwrap(), &["jobs/email"]).await;
+    let app = producer(
+        streams().max_len(10).connect(redis.url()).await.unwrap(),
+        &["jobs/email"],
+    )
+    .await;
     publish(&app, CHANNEL, [Job::new(1)]).await;
     eventually("the trim", async || redis.len(CHANNEL).await < 1000).await;
     let left = redis.len(CHANNEL).await;
@@ -80,7 +100,10 @@ async fn old_names_and_acked_retries_are_removed_but_nothing_pending() {
     publish(&app, CHANNEL, [Job::new(1).failing(2)]).await;
     app.ctx().journal.wait_for_success(7).await;
     let names = async |stream| {
-        redis.call::<Vec<redis::Value>>(&format!("XINFO CONSUMERS {stream} billing")).await.len()
+        redis
+            .call::<Vec<redis::Value>>(&format!("XINFO CONSUMERS {stream} billing"))
+            .await
+            .len()
     };
     eventually("the tidying", async || {
         names(CHANNEL).await <= 1 && names(RETRY).await <= 1 && redis.len(RETRY).await == 0
@@ -94,15 +117,22 @@ async fn old_names_and_acked_retries_are_removed_but_nothing_pending() {
 #[ignore = "needs a broker: run tests/run"]
 async fn neither_a_shutdown_nor_a_due_retry_waits_for_a_timer() {
     let (redis, never) = (Redis::start().await, ms(600_000));
-    let builder = RedisStreams::builder().block_timeout(never).sweep_interval(never);
-    let app = build(builder.connect(redis.url()).await.unwrap(), &["jobs/delayed"])
-        .drain_timeout(never)
-        .start()
-        .await
-        .unwrap();
+    let builder = RedisStreams::builder()
+        .block_timeout(never)
+        .sweep_interval(never);
+    let app = build(
+        builder.connect(redis.url()).await.unwrap(),
+        &["jobs/delayed"],
+    )
+    .drain_timeout(never)
+    .start()
+    .await
+    .unwrap();
     publish(&app, "work", [Job::new(1).failing(2)]).await;
     app.ctx().journal.wait_for_success(1).await;
-    tokio::time::timeout(ms(2000), app.shutdown()).await.unwrap();
+    tokio::time::timeout(ms(2000), app.shutdown())
+        .await
+        .unwrap();
     let connections = async || redis.call::<String>("CLIENT LIST").await.lines().count() == 1;
     eventually("every connection to close", connections).await;
 }
@@ -117,7 +147,11 @@ async fn a_slow_consumer_holds_only_what_it_runs() {
     assert!(redis.pending(CHANNEL, "email").await.len() <= 2);
     let host_and_pid = format!("-{}", std::process::id());
     eventually("a default name", async || {
-        redis.pending(CHANNEL, "email").await.iter().any(|it| it.0.contains(&host_and_pid))
+        redis
+            .pending(CHANNEL, "email")
+            .await
+            .iter()
+            .any(|it| it.0.contains(&host_and_pid))
     })
     .await;
 }
@@ -126,19 +160,25 @@ async fn a_slow_consumer_holds_only_what_it_runs() {
 #[ignore = "needs a broker: run tests/run"]
 async fn few_are_read_ahead_when_a_backlog_turns_from_small_messages_to_large() {
     let redis = Redis::start().await;
-    redis.call::<()>("XGROUP CREATE work parallel 0 MKSTREAM").await;
+    redis
+        .call::<()>("XGROUP CREATE work parallel 0 MKSTREAM")
+        .await;
     let script = r#"for n = 1, 3000 do redis.call('XADD', KEYS[1], '*', 'd', '{"n":' .. n .. '}') end
         local large = '{"sleep_ms":600000,"padding":"' .. string.rep('x', 1048576) .. '"}'
         for _ = 1, 100 do redis.call('XADD', KEYS[1], '*', 'd', large) end"#;
-    redis.send::<()>(redis::cmd("EVAL").arg(script).arg(1).arg("work")).await.unwrap();
+    redis
+        .send::<()>(redis::cmd("EVAL").arg(script).arg(1).arg("work"))
+        .await
+        .unwrap();
 
     let app = start_on(&redis, Tuning::patient().redis(), &["jobs/parallel"]).await;
     app.ctx().journal.wait_for_runs(3004).await;
     eventually("the small ones' acks", async || {
         let pending: Vec<(String, String, u64, u32)> =
             redis.call("XPENDING work parallel - + 1").await;
-        let oldest: Vec<(String, Vec<String>)> =
-            redis.call(&format!("XRANGE work {0} {0}", pending[0].0)).await;
+        let oldest: Vec<(String, Vec<String>)> = redis
+            .call(&format!("XRANGE work {0} {0}", pending[0].0))
+            .await;
         oldest[0].1[1].len() > 1000
     })
     .await;

@@ -14,7 +14,9 @@ impl Certificates {
     pub fn new() -> Self {
         let mut authority = CertificateParams::default();
         authority.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        authority.distinguished_name.push(DnType::CommonName, "Test authority");
+        authority
+            .distinguished_name
+            .push(DnType::CommonName, "Test authority");
         let authority =
             CertifiedIssuer::self_signed(authority, KeyPair::generate().unwrap()).unwrap();
         let key = KeyPair::generate().unwrap();
@@ -30,7 +32,11 @@ impl Certificates {
             key: key.serialize_pem(),
             directory,
         };
-        for (path, pem) in made.paths().iter().zip([&made.ca, &made.certificate, &made.key]) {
+        for (path, pem) in made
+            .paths()
+            .iter()
+            .zip([&made.ca, &made.certificate, &made.key])
+        {
             std::fs::write(path, pem).unwrap();
         }
         made

@@ -42,7 +42,10 @@ pub async fn eventually(what: &str, mut condition: impl AsyncFnMut() -> bool) {
             std::env::var("CLOVE_TEST_PATIENCE").map_or(120, |it| it.parse().unwrap()),
         );
     while !condition().await {
-        assert!(tokio::time::Instant::now() < deadline, "gave up waiting for {what}");
+        assert!(
+            tokio::time::Instant::now() < deadline,
+            "gave up waiting for {what}"
+        );
         tokio::time::sleep(ms(5)).await;
     }
 }

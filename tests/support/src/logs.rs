@@ -18,11 +18,21 @@ impl Logs {
     /// `tracing` can switch off an event for every thread.
     pub fn capture() -> Self {
         static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| tracing_subscriber::fmt().with_ansi(false).with_test_writer().init());
+        INSTALL.call_once(|| {
+            tracing_subscriber::fmt()
+                .with_ansi(false)
+                .with_test_writer()
+                .init()
+        });
         let captured = Captured::default();
         let writer = captured.clone();
-        let lines = tracing_subscriber::fmt().with_ansi(false).with_writer(move || writer.clone());
-        Self { captured, _subscriber: lines.finish().set_default() }
+        let lines = tracing_subscriber::fmt()
+            .with_ansi(false)
+            .with_writer(move || writer.clone());
+        Self {
+            captured,
+            _subscriber: lines.finish().set_default(),
+        }
     }
 
     pub fn text(&self) -> String {
@@ -30,7 +40,11 @@ impl Logs {
     }
 
     pub fn lines_with(&self, part: &str) -> Vec<String> {
-        self.text().lines().filter(|line| line.contains(part)).map(str::to_owned).collect()
+        self.text()
+            .lines()
+            .filter(|line| line.contains(part))
+            .map(str::to_owned)
+            .collect()
     }
 }
 

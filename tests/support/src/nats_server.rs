@@ -29,13 +29,21 @@ impl Nats {
             "jetstream {{ store_dir: {:?}, max_file_store: 4GB\n{jetstream}\n}}",
             directory.path()
         );
-        std::fs::write(&file, format!("listen: \"127.0.0.1:{port}\"\n{store}\n{config}")).unwrap();
+        std::fs::write(
+            &file,
+            format!("listen: \"127.0.0.1:{port}\"\n{store}\n{config}"),
+        )
+        .unwrap();
         let mut command =
             Command::new(std::env::var_os("CLOVE_NATS_SERVER").unwrap_or("nats-server".into()));
         command.arg("-c").arg(file).stderr(Stdio::null());
         let mut process = Process::spawn(command);
         process.wait_for_port(port).await;
-        Self { port, process, _directory: directory }
+        Self {
+            port,
+            process,
+            _directory: directory,
+        }
     }
 
     pub fn url(&self) -> String {

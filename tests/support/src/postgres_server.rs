@@ -26,13 +26,19 @@ fn programs() -> PathBuf {
             .filter(|bin| bin.join("initdb").exists())
             .max()
     };
-    std::env::var_os("CLOVE_POSTGRES_BIN").map(PathBuf::from).or_else(debian).unwrap_or_default()
+    std::env::var_os("CLOVE_POSTGRES_BIN")
+        .map(PathBuf::from)
+        .or_else(debian)
+        .unwrap_or_default()
 }
 
 impl Postgres {
     pub async fn start() -> Self {
-        let (port, directory, is_root) =
-            (free_port(), TempDir::new().unwrap(), rustix::process::geteuid().is_root());
+        let (port, directory, is_root) = (
+            free_port(),
+            TempDir::new().unwrap(),
+            rustix::process::geteuid().is_root(),
+        );
         let command = |program| {
             let mut command = Command::new(programs().join(program));
             command
@@ -68,7 +74,11 @@ impl Postgres {
                 .success()
         })
         .await;
-        Self { port, process, _directory: directory }
+        Self {
+            port,
+            process,
+            _directory: directory,
+        }
     }
 
     pub fn url(&self) -> String {

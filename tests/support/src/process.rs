@@ -14,7 +14,9 @@ pub fn free_port() -> u16 {
     static NEXT: AtomicU32 = AtomicU32::new(0);
     let is_free = |port| TcpListener::bind(("127.0.0.1", port)).is_ok();
     let candidates = std::iter::repeat_with(|| {
-        std::process::id().wrapping_mul(499).wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed))
+        std::process::id()
+            .wrapping_mul(499)
+            .wrapping_add(NEXT.fetch_add(1, Ordering::Relaxed))
     });
     candidates
         .map(|n| 10_000 + (n % 10_000) as u16)
@@ -56,7 +58,9 @@ impl Process {
         let what = format!("{:?} to listen", self.command.get_program());
         eventually(&what, async || {
             assert_eq!(self.exited(), None, "while waiting for {what}");
-            tokio::net::TcpStream::connect(("127.0.0.1", port)).await.is_ok()
+            tokio::net::TcpStream::connect(("127.0.0.1", port))
+                .await
+                .is_ok()
         })
         .await;
     }
@@ -113,9 +117,13 @@ impl Process {
     /// Its resident memory, if it is running.
     pub fn memory_kib(&self) -> Option<u64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.id())).ok()?;
-        status
-            .lines()
-            .find_map(|line| line.strip_prefix("VmRSS:")?.trim().strip_suffix(" kB")?.parse().ok())
+        status.lines().find_map(|line| {
+            line.strip_prefix("VmRSS:")?
+                .trim()
+                .strip_suffix(" kB")?
+                .parse()
+                .ok()
+        })
     }
 }
 

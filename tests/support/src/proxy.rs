@@ -27,8 +27,11 @@ pub struct Proxy {
 impl Proxy {
     pub async fn to(target: u16) -> Self {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let (port, link, mut task) =
-            (listener.local_addr().unwrap().port(), watch::Sender::new(Link::Open), JoinSet::new());
+        let (port, link, mut task) = (
+            listener.local_addr().unwrap().port(),
+            watch::Sender::new(Link::Open),
+            JoinSet::new(),
+        );
         let state = Arc::new(link.subscribe());
         task.spawn(async move {
             let mut connections = JoinSet::new();
@@ -37,7 +40,11 @@ impl Proxy {
                 while connections.try_join_next().is_some() {}
             }
         });
-        Self { port, link, _task: task }
+        Self {
+            port,
+            link,
+            _task: task,
+        }
     }
 
     pub fn set(&self, link: Link) {

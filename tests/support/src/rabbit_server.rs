@@ -35,8 +35,11 @@ impl Rabbit {
         let listeners = format!(
             "listeners.tcp.1 = 127.0.0.1:{port}\ndistribution.listener.interface = 127.0.0.1"
         );
-        std::fs::write(directory.join("rabbitmq.conf"), format!("{listeners}\n{config}\n"))
-            .unwrap();
+        std::fs::write(
+            directory.join("rabbitmq.conf"),
+            format!("{listeners}\n{config}\n"),
+        )
+        .unwrap();
         std::fs::write(directory.join("plugins"), "[].").unwrap();
 
         let mut command = erlang.command(&server_program(), port);
@@ -52,7 +55,11 @@ impl Rabbit {
         command.env("RABBITMQ_DIST_PORT", (port + 10_000).to_string());
         let flags = format!("{ERLANG_FLAGS} {flags}");
         command.env("RABBITMQ_SERVER_ADDITIONAL_ERL_ARGS", flags);
-        Self { port, process: Process::spawn(command), erlang }
+        Self {
+            port,
+            process: Process::spawn(command),
+            erlang,
+        }
     }
 
     pub fn url(&self) -> String {
@@ -63,11 +70,20 @@ impl Rabbit {
     pub async fn ctl(&self, arguments: &[&str]) -> String {
         let program = server_program().with_file_name("rabbitmqctl");
         let mut command = self.erlang.command(&program, self.port);
-        command.env("RABBITMQ_CTL_ERL_ARGS", ERLANG_FLAGS).arg("--silent").args(arguments);
-        let output = tokio::task::spawn_blocking(move || command.output()).await.unwrap().unwrap();
+        command
+            .env("RABBITMQ_CTL_ERL_ARGS", ERLANG_FLAGS)
+            .arg("--silent")
+            .args(arguments);
+        let output = tokio::task::spawn_blocking(move || command.output())
+            .await
+            .unwrap()
+            .unwrap();
         let printed = String::from_utf8_lossy(&output.stdout).into_owned();
         let errors = String::from_utf8_lossy(&output.stderr);
-        assert!(output.status.success(), "rabbitmqctl {arguments:?}: {printed}{errors}");
+        assert!(
+            output.status.success(),
+            "rabbitmqctl {arguments:?}: {printed}{errors}"
+        );
         printed
     }
 
@@ -107,7 +123,11 @@ impl RabbitCluster {
 
     /// With all three hosts.
     pub fn url(&self) -> String {
-        let hosts: Vec<_> = self.nodes.iter().map(|it| format!("127.0.0.1:{}", it.port)).collect();
+        let hosts: Vec<_> = self
+            .nodes
+            .iter()
+            .map(|it| format!("127.0.0.1:{}", it.port))
+            .collect();
         format!("amqp://guest:guest@{}/", hosts.join(","))
     }
 
@@ -148,7 +168,10 @@ impl RabbitCluster {
     async fn running(&self) -> Vec<usize> {
         let mut running = Vec::new();
         for (index, node) in self.nodes.iter().enumerate() {
-            if tokio::net::TcpStream::connect(("127.0.0.1", node.port)).await.is_ok() {
+            if tokio::net::TcpStream::connect(("127.0.0.1", node.port))
+                .await
+                .is_ok()
+            {
                 running.push(index);
             }
         }
@@ -172,7 +195,11 @@ impl Erlang {
         command.stderr(Stdio::null());
         let mut mapper = Process::spawn(command);
         mapper.wait_for_port(mapper_port).await;
-        Arc::new(Self { mapper_port, _mapper: mapper, home: TempDir::new().unwrap() })
+        Arc::new(Self {
+            mapper_port,
+            _mapper: mapper,
+            home: TempDir::new().unwrap(),
+        })
     }
 
     /// `program`, set up for the node that listens on `port`.
@@ -191,7 +218,9 @@ impl Erlang {
 }
 
 fn server_program() -> PathBuf {
-    std::env::var_os("CLOVE_RABBITMQ_SERVER").unwrap_or(DEBIAN_SERVER.into()).into()
+    std::env::var_os("CLOVE_RABBITMQ_SERVER")
+        .unwrap_or(DEBIAN_SERVER.into())
+        .into()
 }
 
 fn node_name(port: u16) -> String {

@@ -51,9 +51,15 @@ impl Redis {
         std::fs::write(&file, format!("bind 127.0.0.1\nport {port}\n{config}")).unwrap();
         let program = std::env::var_os(variable).or_else(|| std::env::var_os("CLOVE_REDIS_SERVER"));
         let mut command = Command::new(program.unwrap_or(default.into()));
-        command.arg(file).args((default == "redis-sentinel").then_some("--sentinel"));
+        command
+            .arg(file)
+            .args((default == "redis-sentinel").then_some("--sentinel"));
         command.current_dir(&directory).stdout(Stdio::null());
-        let mut redis = Self { port, process: Process::spawn(command), _directory: directory };
+        let mut redis = Self {
+            port,
+            process: Process::spawn(command),
+            _directory: directory,
+        };
         redis.wait_until_up().await;
         redis
     }
@@ -78,9 +84,13 @@ impl Redis {
     /// Makes a node with `cluster-enabled yes` a whole cluster.
     pub async fn own_every_slot(&self) {
         let slots = Vec::from_iter(0..16384);
-        self.send::<()>(redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots)).await.unwrap();
+        self.send::<()>(redis::cmd("CLUSTER").arg("ADDSLOTS").arg(slots))
+            .await
+            .unwrap();
         eventually("the cluster", async || {
-            self.call::<String>("CLUSTER INFO").await.contains("cluster_state:ok")
+            self.call::<String>("CLUSTER INFO")
+                .await
+                .contains("cluster_state:ok")
         })
         .await;
     }
@@ -91,11 +101,14 @@ impl Redis {
 
     /// `words` is a command, split at spaces.
     pub async fn call<T: FromRedisValue>(&self, words: &str) -> T {
-        self.try_call(words).await.unwrap_or_else(|error| panic!("{words}: {error}"))
+        self.try_call(words)
+            .await
+            .unwrap_or_else(|error| panic!("{words}: {error}"))
     }
 
     pub async fn try_call<T: FromRedisValue>(&self, words: &str) -> redis::RedisResult<T> {
-        self.send(redis::Cmd::new().arg(words.split(' ').collect::<Vec<_>>())).await
+        self.send(redis::Cmd::new().arg(words.split(' ').collect::<Vec<_>>()))
+            .await
     }
 
     pub async fn send<T: FromRedisValue>(&self, command: &redis::Cmd) -> redis::RedisResult<T> {
@@ -106,12 +119,16 @@ impl Redis {
         let config = redis::AsyncConnectionConfig::new()
             .set_response_timeout(None)
             .set_connection_timeout(None);
-        redis::Client::open(self.url())?.get_multiplexed_async_connection_with_config(&config).await
+        redis::Client::open(self.url())?
+            .get_multiplexed_async_connection_with_config(&config)
+            .await
     }
 
     /// As a producer that is not Clove would.
     pub async fn add(&self, stream: &str, fields: impl ToRedisArgs) -> String {
-        self.send(redis::cmd("XADD").arg(stream).arg("*").arg(fields)).await.unwrap()
+        self.send(redis::cmd("XADD").arg(stream).arg("*").arg(fields))
+            .await
+            .unwrap()
     }
 
     pub async fn entries(&self, stream: &str) -> Vec<Entry> {
@@ -121,7 +138,10 @@ impl Redis {
         };
         entries
             .into_iter()
-            .map(|(id, fields)| Entry { id, fields: fields.into_iter().map(text).collect() })
+            .map(|(id, fields)| Entry {
+                id,
+                fields: fields.into_iter().map(text).collect(),
+            })
             .collect()
     }
 
@@ -139,12 +159,19 @@ impl Redis {
 
     /// Each pending entry's consumer and delivery count.
     pub async fn pending(&self, stream: &str, group: &str) -> Vec<(String, u32)> {
-        let pending: Vec<(String, String, u64, u32)> =
-            self.call(&format!("XPENDING {stream} {group} - + 100000")).await;
-        pending.into_iter().map(|(_, consumer, _, deliveries)| (consumer, deliveries)).collect()
+        let pending: Vec<(String, String, u64, u32)> = self
+            .call(&format!("XPENDING {stream} {group} - + 100000"))
+            .await;
+        pending
+            .into_iter()
+            .map(|(_, consumer, _, deliveries)| (consumer, deliveries))
+            .collect()
     }
 
     pub async fn wait_until_acked(&self, stream: &str, group: &str) {
-        eventually("every ack", async || self.pending(stream, group).await.is_empty()).await;
+        eventually("every ack", async || {
+            self.pending(stream, group).await.is_empty()
+        })
+        .await;
     }
 }

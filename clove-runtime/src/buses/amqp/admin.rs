@@ -41,7 +41,11 @@ impl RabbitAdmin {
         let mut found = Vec::new();
         for (lane, name) in candidates {
             if let Some(length) = link.length_if_present(name).await? {
-                found.push(Found { lane, name: name.to_owned(), length });
+                found.push(Found {
+                    lane,
+                    name: name.to_owned(),
+                    length,
+                });
             }
         }
         Ok(found)
@@ -68,7 +72,10 @@ impl RabbitAdmin {
                 Some(queue) => queue.name.clone(),
                 None => String::new(),
             };
-            for queue in queues.iter().filter(|queue| queue.is_dead() && queue.length > 0) {
+            for queue in queues
+                .iter()
+                .filter(|queue| queue.is_dead() && queue.length > 0)
+            {
                 dead_queues.push(DeadQueue {
                     subscription: *subscription,
                     lane: queue.lane,
@@ -110,7 +117,9 @@ impl Admin for RabbitAdmin {
         Box::pin(async move {
             let sweep = Sweep::new(&self.0);
             let queues = self.lock_dead_queues(&sweep, subscriptions).await?;
-            Ok(vec![Box::new(LetterCursor::new(sweep, queues).await) as Box<dyn Cursor>])
+            Ok(vec![
+                Box::new(LetterCursor::new(sweep, queues).await) as Box<dyn Cursor>
+            ])
         })
     }
 
@@ -129,14 +138,22 @@ impl Admin for RabbitAdmin {
             let queues = broker.queues_to_use(subscription).await?;
             if !broker.options.declare {
                 if subscription.exclusive {
-                    broker.declarer().await?.queue(&queues.lock(), quorum()).await?;
+                    broker
+                        .declarer()
+                        .await?
+                        .queue(&queues.lock(), quorum())
+                        .await?;
                 }
                 return broker.declare_all(&queues).await;
             }
             // Only a declaration compares a queue's arguments. On one that exists, it changes nothing.
             for lane in LANES {
                 if broker.consuming.has_queue(queues.of(lane)).await? {
-                    broker.declarer().await?.queue(queues.of(lane), queues.arguments(lane)).await?;
+                    broker
+                        .declarer()
+                        .await?
+                        .queue(queues.of(lane), queues.arguments(lane))
+                        .await?;
                 }
             }
             Ok(())

@@ -68,7 +68,10 @@ impl Broker {
 
     /// Returns `false` if the bus is closing.
     pub(super) async fn sleep(&self, duration: Duration) -> bool {
-        self.stop.run_until_cancelled(sleep(duration)).await.is_some()
+        self.stop
+            .run_until_cancelled(sleep(duration))
+            .await
+            .is_some()
     }
 
     pub(super) fn queues(&self, subscription: &Subscription, format: Format) -> Queues {
@@ -101,7 +104,10 @@ impl Broker {
         }
         self.declare_queues(queues).await?;
         if !self.options.declare && queues.format == Format::Two {
-            self.declarer().await?.queue(delay::DUE, topology::quorum()).await?;
+            self.declarer()
+                .await?
+                .queue(delay::DUE, topology::quorum())
+                .await?;
         }
         Ok(())
     }
@@ -132,7 +138,9 @@ impl Broker {
 
     /// Does nothing unless they have been found missing since the last time.
     pub(super) async fn declare_delays(&self) -> Result<()> {
-        self.delay_setup.run_if_set(|| delay::declare(&self.consuming, self.options.declare)).await
+        self.delay_setup
+            .run_if_set(|| delay::declare(&self.consuming, self.options.declare))
+            .await
     }
 
     pub(super) fn fallback_is_missing(&self) {
@@ -146,10 +154,16 @@ impl Broker {
             let unrouted = &topology::unrouted_queue(&self.options);
             let fallback = &topology::fallback_exchange(&self.options.exchange);
             let declarer = Declarer::open(link, true).await?;
-            declarer.queue(unrouted, topology::unrouted_arguments()).await?;
-            declarer.exchange(unrouted, ExchangeKind::Fanout, None).await?;
+            declarer
+                .queue(unrouted, topology::unrouted_arguments())
+                .await?;
+            declarer
+                .exchange(unrouted, ExchangeKind::Fanout, None)
+                .await?;
             declarer.bind(unrouted, unrouted, "").await?;
-            declarer.exchange(fallback, ExchangeKind::Topic, Some(unrouted)).await
+            declarer
+                .exchange(fallback, ExchangeKind::Topic, Some(unrouted))
+                .await
         };
         self.fallback_setup.run_if_set(declare).await
     }
@@ -157,7 +171,9 @@ impl Broker {
     pub(super) async fn declare_queues(&self, queues: &Queues) -> Result<()> {
         let declarer = self.declarer().await?;
         for lane in LANES {
-            declarer.queue(queues.of(lane), queues.arguments(lane)).await?;
+            declarer
+                .queue(queues.of(lane), queues.arguments(lane))
+                .await?;
         }
         Ok(())
     }
@@ -165,10 +181,13 @@ impl Broker {
     /// From here on, what is published to the subscription's channel reaches it.
     pub(super) async fn bind(&self, queues: &Queues) -> Result<()> {
         let declarer = self.declarer().await?;
-        for exchange in
-            [&topology::fallback_exchange(&self.options.exchange), &self.options.exchange]
-        {
-            declarer.bind(queues.of(Lane::Main), exchange, queues.subscription.channel).await?;
+        for exchange in [
+            &topology::fallback_exchange(&self.options.exchange),
+            &self.options.exchange,
+        ] {
+            declarer
+                .bind(queues.of(Lane::Main), exchange, queues.subscription.channel)
+                .await?;
         }
         Ok(())
     }

@@ -93,7 +93,11 @@ impl RabbitMqBuilder {
     {
         Tls::refuse_for_own_client(self.tls.as_ref()).map_err(BrokerError::invalid)?;
         let connect = Box::new(move || connect().boxed());
-        self.open(vec![Host { name: "RabbitMQ".to_owned(), connect }]).await
+        self.open(vec![Host {
+            name: "RabbitMQ".to_owned(),
+            connect,
+        }])
+        .await
     }
 
     async fn open(self, hosts: Vec<Host>) -> Result<RabbitMq> {
@@ -109,6 +113,8 @@ impl RabbitMqBuilder {
             return Err(BrokerError::invalid(problem).into());
         }
         let dialer = Dialer::new(hosts, options.timeout);
-        RabbitMq::open(Arc::new(Broker::new(options, dialer)?)).boxed().await
+        RabbitMq::open(Arc::new(Broker::new(options, dialer)?))
+            .boxed()
+            .await
     }
 }

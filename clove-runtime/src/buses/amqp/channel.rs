@@ -47,7 +47,11 @@ impl Channels {
         let open = TaskTracker::new();
         // A tracker can be waited for only once it is closed. It still counts what is added later.
         open.close();
-        Self { link: link.clone(), open, reserved: Mutex::default() }
+        Self {
+            link: link.clone(),
+            open,
+            reserved: Mutex::default(),
+        }
     }
 
     /// Opens channels ahead of their use, so that it is the boot that finds a limit on them.
@@ -136,21 +140,29 @@ impl QueueChannel {
     }
 
     pub(super) async fn get(&self) -> Result<Option<lapin::message::Delivery>> {
-        let get = self.channel.basic_get(self.queue.as_str().into(), BasicGetOptions::default());
+        let get = self
+            .channel
+            .basic_get(self.queue.as_str().into(), BasicGetOptions::default());
         Ok(self.link.request(get).await?.map(|got| got.delivery))
     }
 
     /// Starts a consumer that is sent at most `prefetch` unacked messages.
     pub(super) async fn consume(&self, prefetch: u16) -> Result<Consumer> {
-        self.link.request(self.channel.basic_qos(prefetch, BasicQosOptions::default())).await?;
+        self.link
+            .request(self.channel.basic_qos(prefetch, BasicQosOptions::default()))
+            .await?;
         let queue = self.queue.as_str().into();
         let options = BasicConsumeOptions::default();
-        let consume = self.channel.basic_consume(queue, "".into(), options, FieldTable::default());
+        let consume = self
+            .channel
+            .basic_consume(queue, "".into(), options, FieldTable::default());
         self.link.request(consume).await
     }
 
     pub(super) async fn cancel(&self, consumer: &Consumer) -> Result<()> {
-        let cancel = self.channel.basic_cancel(consumer.tag(), BasicCancelOptions::default());
+        let cancel = self
+            .channel
+            .basic_cancel(consumer.tag(), BasicCancelOptions::default());
         self.link.request(cancel).await
     }
 
@@ -179,9 +191,21 @@ impl QueueChannel {
         self.has_settled.store(true, Relaxed);
         let frames = frames(&self.unacked.lock(), &mut tags);
         let send = async |(tag, multiple)| match how {
-            Settle::Ack => self.channel.basic_ack(tag, BasicAckOptions { multiple }).await,
+            Settle::Ack => {
+                self.channel
+                    .basic_ack(tag, BasicAckOptions { multiple })
+                    .await
+            }
             Settle::Requeue => {
-                self.channel.basic_nack(tag, BasicNackOptions { multiple, requeue: true }).await
+                self.channel
+                    .basic_nack(
+                        tag,
+                        BasicNackOptions {
+                            multiple,
+                            requeue: true,
+                        },
+                    )
+                    .await
             }
         };
         let sends: Vec<_> = frames.into_iter().map(send).collect();
@@ -203,10 +227,17 @@ impl QueueChannel {
 fn frames(unacked: &BTreeSet<u64>, tags: &mut Vec<u64>) -> Vec<(u64, bool)> {
     tags.sort_unstable();
     tags.dedup();
-    let oldest = unacked.iter().zip(tags.iter()).take_while(|(left, right)| left == right).count();
+    let oldest = unacked
+        .iter()
+        .zip(tags.iter())
+        .take_while(|(left, right)| left == right)
+        .count();
     let (oldest, scattered) = tags.split_at(oldest);
     let covering = oldest.last().map(|tag| (*tag, true));
-    let singles = scattered.iter().filter(|tag| unacked.contains(tag)).map(|tag| (*tag, false));
+    let singles = scattered
+        .iter()
+        .filter(|tag| unacked.contains(tag))
+        .map(|tag| (*tag, false));
     covering.into_iter().chain(singles).collect()
 }
 
@@ -222,7 +253,9 @@ impl Drop for QueueChannel {
             }
             link.request(channel.close(200, "done".into())).await
         };
-        self.token.task_tracker().spawn_on(close, self.link.runtime());
+        self.token
+            .task_tracker()
+            .spawn_on(close, self.link.runtime());
     }
 }
 

@@ -53,13 +53,20 @@ struct Letter {
 impl<'a> LetterCursor<'a> {
     pub(super) async fn new(sweep: Sweep<'a>, queues: Vec<DeadQueue>) -> Self {
         let is_writable = sweep.writer.check_writable().await.is_ok();
-        Self { sweep, is_writable, unread: queues.into(), position: Position::BetweenQueues }
+        Self {
+            sweep,
+            is_writable,
+            unread: queues.into(),
+            position: Position::BetweenQueues,
+        }
     }
 
     /// Writes the rest of the last page again, and gives up the position.
     async fn leave_page(&mut self) -> Option<(DeadQueue, Pages)> {
         let position = std::mem::replace(&mut self.position, Position::BetweenQueues);
-        let Position::InQueue { queue, pages, page } = position else { return None };
+        let Position::InQueue { queue, pages, page } = position else {
+            return None;
+        };
         if self.is_writable {
             let copy = |it: Letter| (it.item.tag, it.item.copy_to(&queue.keep_in, it.headers));
             let copies = page.into_iter().flatten().map(copy).collect();
@@ -75,15 +82,22 @@ impl<'a> LetterCursor<'a> {
             let (mut queue, mut pages) = match current.take() {
                 Some(current) => current,
                 None => {
-                    let Some(queue) = self.unread.pop_front() else { return Ok(Vec::new()) };
-                    let pages = self.sweep.pages(queue.lane, &queue.name, queue.length).await?;
+                    let Some(queue) = self.unread.pop_front() else {
+                        return Ok(Vec::new());
+                    };
+                    let pages = self
+                        .sweep
+                        .pages(queue.lane, &queue.name, queue.length)
+                        .await?;
                     (queue, pages)
                 }
             };
             match pages.next(limit).await {
                 Ok(items) if items.is_empty() => pages.finish().await?,
                 Ok(items) => {
-                    let letters = items.into_iter().map(|item| read(&queue.subscription, item));
+                    let letters = items
+                        .into_iter()
+                        .map(|item| read(&queue.subscription, item));
                     let (shown, page) = letters.unzip();
                     self.position = Position::InQueue { queue, pages, page };
                     return Ok(shown);
@@ -120,7 +134,11 @@ impl<'a> LetterCursor<'a> {
         // Another message had moved ahead of it, and must be kept.
         if let Some(other) = taken.map(|taken| taken.delivery) {
             writer
-                .store(Publish::to_queue(&queue.name, other.data.into(), other.properties))
+                .store(Publish::to_queue(
+                    &queue.name,
+                    other.data.into(),
+                    other.properties,
+                ))
                 .await?;
         }
         Err(BrokerError::refused("the queue changed during the purge: try again").into())
@@ -157,7 +175,10 @@ impl Cursor for LetterCursor<'_> {
     fn purge<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>> {
         Box::pin(async move {
             if let Position::InQueue { pages, page, .. } = &mut self.position {
-                let tags = take(page, positions).iter().map(|letter| letter.item.tag).collect();
+                let tags = take(page, positions)
+                    .iter()
+                    .map(|letter| letter.item.tag)
+                    .collect();
                 return pages.remove(tags).await;
             }
             let position = std::mem::replace(&mut self.position, Position::BetweenQueues);
@@ -184,11 +205,21 @@ impl Cursor for LetterCursor<'_> {
 fn read(subscription: &Subscription, item: Item) -> ((Subscription, DeadLetter), Option<Letter>) {
     let (message, headers) = letter::read(subscription, &item);
     let (shown, message) = envelope::dead_letter(message, headers.clone());
-    ((*subscription, shown), Some(Letter { item, message, headers }))
+    (
+        (*subscription, shown),
+        Some(Letter {
+            item,
+            message,
+            headers,
+        }),
+    )
 }
 
 fn take(page: &mut [Option<Letter>], positions: &[usize]) -> Vec<Letter> {
-    positions.iter().filter_map(|&position| page.get_mut(position)?.take()).collect()
+    positions
+        .iter()
+        .filter_map(|&position| page.get_mut(position)?.take())
+        .collect()
 }
 
 /// Shown for a message that the client cannot parse.
@@ -199,5 +230,11 @@ fn placeholder(queue: &DeadQueue) -> DeadLetter {
          hides {length} more: purge this letter, or move it with RabbitMQ's own tools"
     );
     let id = format!("{:016x}-{length}", stable_hash(name));
-    DeadLetter::new(id, &Message::new(&queue.subscription, ""), &reason, 0, SystemTime::now())
+    DeadLetter::new(
+        id,
+        &Message::new(&queue.subscription, ""),
+        &reason,
+        0,
+        SystemTime::now(),
+    )
 }

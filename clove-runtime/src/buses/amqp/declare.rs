@@ -19,7 +19,11 @@ pub(super) struct Declarer<'a> {
 
 impl<'a> Declarer<'a> {
     pub(super) async fn open(link: &'a Link, create: bool) -> Result<Self> {
-        Ok(Self { link, channel: link.channel().await?, create })
+        Ok(Self {
+            link,
+            channel: link.channel().await?,
+            create,
+        })
     }
 
     pub(super) async fn exchange(
@@ -28,26 +32,49 @@ impl<'a> Declarer<'a> {
         kind: ExchangeKind,
         alternate: Option<&str>,
     ) -> Result<()> {
-        let options =
-            ExchangeDeclareOptions { durable: true, passive: !self.create, ..Default::default() };
+        let options = ExchangeDeclareOptions {
+            durable: true,
+            passive: !self.create,
+            ..Default::default()
+        };
         let mut arguments = FieldTable::default();
         if let Some(alternate) = alternate {
-            arguments.insert("alternate-exchange".into(), AMQPValue::LongString(alternate.into()));
+            arguments.insert(
+                "alternate-exchange".into(),
+                AMQPValue::LongString(alternate.into()),
+            );
         }
-        let declaring = self.channel.exchange_declare(name.into(), kind, options, arguments);
-        self.link.request(declaring).await.map_err(|error| explain("exchange", name, error))
+        let declaring = self
+            .channel
+            .exchange_declare(name.into(), kind, options, arguments);
+        self.link
+            .request(declaring)
+            .await
+            .map_err(|error| explain("exchange", name, error))
     }
 
     pub(super) async fn delete_exchange(&self, name: &str) -> Result<()> {
-        self.link.request(self.channel.exchange_delete(name.into(), Default::default())).await
+        self.link
+            .request(
+                self.channel
+                    .exchange_delete(name.into(), Default::default()),
+            )
+            .await
     }
 
     pub(super) async fn queue(&self, name: &str, arguments: FieldTable) -> Result<()> {
-        let options =
-            QueueDeclareOptions { durable: true, passive: !self.create, ..Default::default() };
+        let options = QueueDeclareOptions {
+            durable: true,
+            passive: !self.create,
+            ..Default::default()
+        };
         let declared =
-            self.link.request(self.channel.queue_declare(name.into(), options, arguments));
-        declared.await.map(drop).map_err(|error| explain("queue", name, error))
+            self.link
+                .request(self.channel.queue_declare(name.into(), options, arguments));
+        declared
+            .await
+            .map(drop)
+            .map_err(|error| explain("queue", name, error))
     }
 
     pub(super) async fn bind(&self, queue: &str, exchange: &str, key: &str) -> Result<()> {

@@ -48,7 +48,12 @@ impl Ticket {
         let now = SystemTime::now();
         // Headers have whole milliseconds, rounded down.
         let due_at = now + delay + Duration::from_millis(1);
-        Self { exchange: exchange.to_owned(), key: key.to_owned(), delayed_at: now, due_at }
+        Self {
+            exchange: exchange.to_owned(),
+            key: key.to_owned(),
+            delayed_at: now,
+            due_at,
+        }
     }
 
     pub(super) fn write(&self, headers: &mut Headers) {
@@ -56,7 +61,10 @@ impl Ticket {
         if !self.exchange.is_empty() {
             headers.insert(EXCHANGE_HEADER.to_owned(), self.exchange.clone());
         }
-        headers.insert(DELAYED_AT_HEADER.to_owned(), envelope::write_time(self.delayed_at));
+        headers.insert(
+            DELAYED_AT_HEADER.to_owned(),
+            envelope::write_time(self.delayed_at),
+        );
         headers.insert(DUE_AT_HEADER.to_owned(), envelope::write_time(self.due_at));
     }
 
@@ -70,13 +78,21 @@ impl Ticket {
         };
         let delayed_at = time(DELAYED_AT_HEADER).unwrap_or(SystemTime::UNIX_EPOCH);
         let due_at = time(DUE_AT_HEADER).unwrap_or(SystemTime::UNIX_EPOCH);
-        Some(Self { exchange, key, delayed_at, due_at })
+        Some(Self {
+            exchange,
+            key,
+            delayed_at,
+            due_at,
+        })
     }
 
     /// What is left of a delay that a policy has cut short, or that was too long for one pass. A clock
     /// that is behind the writer's by more than the whole delay is ignored.
     pub(super) fn remaining(&self, now: SystemTime) -> Option<Duration> {
-        self.due_at.duration_since(now).ok().filter(|_| self.delayed_at <= now)
+        self.due_at
+            .duration_since(now)
+            .ok()
+            .filter(|_| self.delayed_at <= now)
     }
 
     pub(super) fn lateness(&self, now: SystemTime) -> Duration {
@@ -104,7 +120,11 @@ pub(super) fn to_relay(delay: Duration, body: Bytes, properties: BasicProperties
 pub(super) fn publish_later(publish: Publish, delay: Duration) -> Publish {
     let mut headers = wire::headers(&publish.properties);
     Ticket::new(publish.exchange.as_str(), publish.key.as_str(), delay).write(&mut headers);
-    to_relay(delay, publish.body, wire::copy(&publish.properties, headers))
+    to_relay(
+        delay,
+        publish.body,
+        wire::copy(&publish.properties, headers),
+    )
 }
 
 /// Reaches a retry queue of format 1, which is bound by a hash of its name, after `delay`.
@@ -120,20 +140,31 @@ pub(super) fn to_format_1_queue(
 
 /// The exchange and the routing key that lead to `address` after `delay`, rounded up.
 fn route(delay: Duration, address: &str) -> (String, String) {
-    let units =
-        delay.as_nanos().div_ceil(u128::from(UNIT_MS) * 1_000_000).clamp(1, (1 << LEVELS) - 1);
-    let digits = (0..LEVELS).rev().map(|level| if units >> level & 1 == 1 { "1." } else { "0." });
-    (level_name(units.ilog2()), digits.collect::<String>() + address)
+    let units = delay
+        .as_nanos()
+        .div_ceil(u128::from(UNIT_MS) * 1_000_000)
+        .clamp(1, (1 << LEVELS) - 1);
+    let digits = (0..LEVELS)
+        .rev()
+        .map(|level| if units >> level & 1 == 1 { "1." } else { "0." });
+    (
+        level_name(units.ilog2()),
+        digits.collect::<String>() + address,
+    )
 }
 
 /// Both formats share the levels and the exit, so their arguments must not change.
 pub(super) async fn declare(link: &Link, create: bool) -> Result<()> {
     let declarer = Declarer::open(link, create).await?;
-    declarer.exchange(EXIT, ExchangeKind::Topic, Some(PARKED)).await?;
+    declarer
+        .exchange(EXIT, ExchangeKind::Topic, Some(PARKED))
+        .await?;
     // Without `create` it may be missing, and a subscription that needs it looks for itself.
     if create {
         declarer.queue(DUE, dead_lettering_to(EXPELLED)).await?;
-        declarer.bind(DUE, EXIT, &format!("#.{DUE_ADDRESS}")).await?;
+        declarer
+            .bind(DUE, EXIT, &format!("#.{DUE_ADDRESS}"))
+            .await?;
     }
     let mut below = EXIT.to_owned();
     for level in 0..LEVELS {
@@ -142,7 +173,9 @@ pub(super) async fn declare(link: &Link, create: bool) -> Result<()> {
         declarer.exchange(&name, ExchangeKind::Topic, None).await?;
         declarer.queue(&name, arguments(level, &below)).await?;
         declarer.bind(&name, &name, &format!("{higher}1.#")).await?;
-        declarer.bind_exchange(&below, &name, &format!("{higher}0.#")).await?;
+        declarer
+            .bind_exchange(&below, &name, &format!("{higher}0.#"))
+            .await?;
         below = name;
     }
     Ok(())
@@ -150,7 +183,10 @@ pub(super) async fn declare(link: &Link, create: bool) -> Result<()> {
 
 fn arguments(level: u32, below: &str) -> FieldTable {
     let mut arguments = dead_lettering_to(below);
-    arguments.insert("x-message-ttl".into(), AMQPValue::LongLongInt((UNIT_MS << level) as i64));
+    arguments.insert(
+        "x-message-ttl".into(),
+        AMQPValue::LongLongInt((UNIT_MS << level) as i64),
+    );
     arguments
 }
 
@@ -192,7 +228,10 @@ mod tests {
             let start = written.delayed_at;
             let waited = delay.mul_f64(rng.f64());
             assert!(waited + read.remaining(start + waited).unwrap() >= delay);
-            assert_eq!(read.remaining(start + delay + Duration::from_millis(2)), None);
+            assert_eq!(
+                read.remaining(start + delay + Duration::from_millis(2)),
+                None
+            );
             assert_eq!(read.remaining(start - Duration::from_secs(1)), None);
         }
     }

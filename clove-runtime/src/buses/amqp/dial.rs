@@ -43,7 +43,11 @@ struct History {
 
 impl Dialer {
     pub(super) fn new(hosts: Vec<Host>, timeout: Duration) -> Self {
-        Self { hosts, timeout, history: Mutex::default() }
+        Self {
+            hosts,
+            timeout,
+            history: Mutex::default(),
+        }
     }
 
     pub(super) async fn dial(&self) -> Result<Connection> {
@@ -58,7 +62,10 @@ impl Dialer {
         for (index, host) in hosts.skip(history.preferred).take(self.hosts.len()) {
             match self.connect_to(host).await {
                 Ok(connection) => {
-                    *history = History { preferred: index, ..History::default() };
+                    *history = History {
+                        preferred: index,
+                        ..History::default()
+                    };
                     return Ok(connection);
                 }
                 Err(error) => errors.push(error.context(format!("cannot reach {}", host.name))),
@@ -71,7 +78,9 @@ impl Dialer {
             PAUSE_AFTER_REFUSAL
         } else {
             // A publisher that waits for the broker must get a few tries before its deadline.
-            Backoff::RECONNECT.delay(history.failures).min(self.timeout / 4)
+            Backoff::RECONNECT
+                .delay(history.failures)
+                .min(self.timeout / 4)
         };
         let error = combine(errors);
         history.failure = Some((error.clone(), Instant::now() + pause));
@@ -80,7 +89,9 @@ impl Dialer {
 
     async fn connect_to(&self, host: &Host) -> Result<Connection> {
         let no_answer = || BrokerError::unknown(format!("no answer within {:?}", self.timeout));
-        let connected = timeout(self.timeout, (host.connect)()).await.map_err(|_| no_answer())?;
+        let connected = timeout(self.timeout, (host.connect)())
+            .await
+            .map_err(|_| no_answer())?;
         connected.map_err(|error| match error.kind() {
             ErrorKind::IOError(cause) if cause.kind() == io::ErrorKind::TimedOut => {
                 no_answer().with_source(error).into()
@@ -93,15 +104,25 @@ impl Dialer {
 
 fn explain_limit(error: Error) -> Error {
     if Refusal::of(&error) == Some(Refusal::LimitReached) {
-        return with_fix(error, "A bus needs three connections in each process: raise the limit");
+        return with_fix(
+            error,
+            "A bus needs three connections in each process: raise the limit",
+        );
     }
     error
 }
 
 /// One error for all hosts. Its kind and source are those of a host that answered, if one did.
 fn combine(errors: Vec<Error>) -> BrokerError {
-    let text = errors.iter().map(Error::to_string).collect::<Vec<_>>().join("; ");
-    match errors.into_iter().max_by_key(|error| kind_of(error) == BrokerErrorKind::Refused) {
+    let text = errors
+        .iter()
+        .map(Error::to_string)
+        .collect::<Vec<_>>()
+        .join("; ");
+    match errors
+        .into_iter()
+        .max_by_key(|error| kind_of(error) == BrokerErrorKind::Refused)
+    {
         Some(error) => BrokerError::new(kind_of(&error), text).with_source(error),
         None => BrokerError::invalid("the URL has no host"),
     }
@@ -117,14 +138,22 @@ pub(super) fn hosts(url: &str, tls: Option<Tls>, timeout: Duration) -> Result<Ve
     let is_secure = uris.iter().any(|uri| uri.scheme == AMQPScheme::AMQPS);
     let tls = Tls::for_url(tls, is_secure, "amqps")?.unwrap_or_default();
     // `lapin`'s own TLS setup would install a `rustls` provider for the whole process.
-    let connector = if is_secure { Some(tls.client_config()?.into()) } else { None };
+    let connector = if is_secure {
+        Some(tls.client_config()?.into())
+    } else {
+        None
+    };
     let host = |mut uri: AMQPUri| {
         if uri.vhost.is_empty() {
             uri.vhost = "/".to_owned();
         }
         // The broker keeps a vanished client's messages until two of these are missed.
-        uri.query.heartbeat.get_or_insert(timeout.as_secs().clamp(1, 30) as u16 * 2);
-        uri.query.connection_timeout.get_or_insert(timeout.as_millis() as u64);
+        uri.query
+            .heartbeat
+            .get_or_insert(timeout.as_secs().clamp(1, 30) as u16 * 2);
+        uri.query
+            .connection_timeout
+            .get_or_insert(timeout.as_millis() as u64);
         let connector = connector.clone();
         Host {
             name: format!("RabbitMQ at {}:{}", uri.authority.host, uri.authority.port),
@@ -143,19 +172,31 @@ fn parse(url: &str) -> Option<Vec<AMQPUri>> {
     if hosts.contains(',') && hosts.split(',').any(str::is_empty) {
         return None;
     }
-    hosts.split(',').map(|host| format!("{scheme}://{login}{host}{path}").parse().ok()).collect()
+    hosts
+        .split(',')
+        .map(|host| format!("{scheme}://{login}{host}{path}").parse().ok())
+        .collect()
 }
 
 async fn connect(uri: AMQPUri, tls: Option<RustlsConnector>) -> lapin::Result<Connection> {
     let properties = ConnectionProperties::default().with_connection_name("clove".into());
-    let Some(tls) = tls else { return Connection::connect_uri(uri, properties).await };
+    let Some(tls) = tls else {
+        return Connection::connect_uri(uri, properties).await;
+    };
     let limit = Duration::from_millis(uri.query.connection_timeout.unwrap_or(u64::MAX));
     let clock = tokio::runtime::Handle::current();
     let open_socket = async move |uri: AMQPUri, runtime| {
         let handshake = async {
-            let plain = AMQPUri { scheme: AMQPScheme::AMQP, ..uri.clone() };
+            let plain = AMQPUri {
+                scheme: AMQPScheme::AMQP,
+                ..uri.clone()
+            };
             let host = uri.authority.host.trim_matches(['[', ']']);
-            plain.connect_async(&runtime).await?.into_rustls(&tls, host).await
+            plain
+                .connect_async(&runtime)
+                .await?
+                .into_rustls(&tls, host)
+                .await
         };
         // `lapin` runs this on a thread of its own, which would outlive a silent server.
         let limited = {
@@ -164,7 +205,13 @@ async fn connect(uri: AMQPUri, tls: Option<RustlsConnector>) -> lapin::Result<Co
         };
         Ok(limited.await.map_err(io::Error::from)??)
     };
-    Connection::connector(uri, lapin::runtime::default_runtime()?, open_socket, properties).await
+    Connection::connector(
+        uri,
+        lapin::runtime::default_runtime()?,
+        open_socket,
+        properties,
+    )
+    .await
 }
 
 #[cfg(test)]
@@ -177,15 +224,24 @@ mod tests {
         for _ in 0..500 {
             let password = crate::text::noise(&mut rng, "a,:@", 1..6);
             let ports: Vec<_> = (0..rng.usize(1..5)).map(|_| rng.u16(1..)).collect();
-            let hosts: Vec<_> = ports.iter().map(|port| format!("host{port}:{port}")).collect();
-            let url = format!("amqp://app:{password}@{}/a,b@c?heartbeat=7", hosts.join(","));
+            let hosts: Vec<_> = ports
+                .iter()
+                .map(|port| format!("host{port}:{port}"))
+                .collect();
+            let url = format!(
+                "amqp://app:{password}@{}/a,b@c?heartbeat=7",
+                hosts.join(",")
+            );
             let uris = parse(&url).unwrap();
             assert_eq!(uris.len(), ports.len());
             for (uri, port) in uris.iter().zip(ports) {
                 assert_eq!(uri.authority.host, format!("host{port}"));
                 assert_eq!(uri.authority.port, port);
                 assert_eq!(uri.authority.userinfo.password, password);
-                assert_eq!((uri.vhost.as_str(), uri.query.heartbeat), ("a,b@c", Some(7)));
+                assert_eq!(
+                    (uri.vhost.as_str(), uri.query.heartbeat),
+                    ("a,b@c", Some(7))
+                );
             }
         }
     }

@@ -69,13 +69,19 @@ impl std::error::Error for Refusal {}
 
 /// Whether declaring the queues and exchanges again would help.
 pub(super) fn is_missing(error: &Error) -> bool {
-    matches!(Refusal::of(error), Some(Refusal::Missing | Refusal::NoRoute))
+    matches!(
+        Refusal::of(error),
+        Some(Refusal::Missing | Refusal::NoRoute)
+    )
 }
 
 /// Whether the next message has a routing key or a property that is not UTF-8. `lapin` has then
 /// dropped the connection, and the message is back at the head of its queue.
 pub(super) fn is_unparsable(error: &Error) -> bool {
-    matches!(error.find().map(lapin::Error::kind), Some(ErrorKind::ParsingError(_)))
+    matches!(
+        error.find().map(lapin::Error::kind),
+        Some(ErrorKind::ParsingError(_))
+    )
 }
 
 pub(super) fn from_client(error: lapin::Error) -> Error {
@@ -87,10 +93,14 @@ pub(super) fn from_client(error: lapin::Error) -> Error {
 }
 
 pub(super) fn kind_of(error: &Error) -> BrokerErrorKind {
-    error.find().map_or(BrokerErrorKind::Unknown, BrokerError::kind)
+    error
+        .find()
+        .map_or(BrokerErrorKind::Unknown, BrokerError::kind)
 }
 
 /// Adds what the user can do about `error`.
 pub(super) fn with_fix(error: Error, fix: &str) -> Error {
-    BrokerError::new(kind_of(&error), format_args!("{error}. {fix}")).with_source(error).into()
+    BrokerError::new(kind_of(&error), format_args!("{error}. {fix}"))
+        .with_source(error)
+        .into()
 }

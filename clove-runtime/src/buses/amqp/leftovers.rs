@@ -37,7 +37,11 @@ struct Watched {
 
 impl Leftovers {
     pub(super) fn new(broker: &Arc<Broker>) -> Self {
-        Self { broker: Arc::clone(broker), added: Mutex::default(), problems: Mutex::default() }
+        Self {
+            broker: Arc::clone(broker),
+            added: Mutex::default(),
+            problems: Mutex::default(),
+        }
     }
 
     pub(super) async fn add(&self, queues: &Arc<Queues>) -> Result<()> {
@@ -45,7 +49,11 @@ impl Leftovers {
         if queues.format == Format::Two && self.broker.has_seen_format_1().await? {
             former = vec![Lane::Retry, Lane::Dead];
         }
-        self.added.lock().push(Watched { queues: Arc::downgrade(queues), former, stuck_at: 0 });
+        self.added.lock().push(Watched {
+            queues: Arc::downgrade(queues),
+            former,
+            stuck_at: 0,
+        });
         Ok(())
     }
 
@@ -102,7 +110,10 @@ impl Leftovers {
             return moved;
         }
         let copy = |item: &Item| copy_unreadable(queues, item);
-        match self.move_all(Lane::Unreadable, unreadable, lock, copy).await {
+        match self
+            .move_all(Lane::Unreadable, unreadable, lock, copy)
+            .await
+        {
             Err(error) if is_unparsable(&error) => {
                 watched.stuck_at = count;
                 moved
@@ -115,11 +126,19 @@ impl Leftovers {
     async fn unpark(&self) -> Result<()> {
         let broker = &self.broker;
         if !broker.has_seen_format_1().await?
-            || broker.consuming.length_if_present(delay::PARKED).await?.unwrap_or(0) == 0
+            || broker
+                .consuming
+                .length_if_present(delay::PARKED)
+                .await?
+                .unwrap_or(0)
+                == 0
         {
             return Ok(());
         }
-        self.move_all(Lane::Retry, delay::PARKED, None, |item| item.republish_to(delay::EXIT)).await
+        self.move_all(Lane::Retry, delay::PARKED, None, |item| {
+            item.republish_to(delay::EXIT)
+        })
+        .await
     }
 
     async fn move_all(

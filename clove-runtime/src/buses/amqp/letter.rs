@@ -28,7 +28,11 @@ pub(super) fn read(subscription: &Subscription, item: &Item) -> (Message, Header
     // A listing that cannot write the letter back must show the same id as the next one.
     let sent_at = envelope::write_time(message.timestamp().unwrap_or(SystemTime::UNIX_EPOCH));
     let body = String::from_utf8_lossy(&item.body);
-    let id = stable_hash(&format!("{} {:?} {sent_at} {body}", subscription.name, message.id()));
+    let id = stable_hash(&format!(
+        "{} {:?} {sent_at} {body}",
+        subscription.name,
+        message.id()
+    ));
     headers.insert(LETTER_HEADER.to_owned(), format!("{id:016x}"));
     (message, headers)
 }

@@ -44,7 +44,11 @@ impl Link {
 
     /// A link to the same broker, with a connection of its own.
     pub(super) fn another(&self) -> Self {
-        Self { connection: Arc::default(), spare_channel: Arc::default(), ..self.clone() }
+        Self {
+            connection: Arc::default(),
+            spare_channel: Arc::default(),
+            ..self.clone()
+        }
     }
 
     pub(super) fn runtime(&self) -> &Handle {
@@ -61,11 +65,13 @@ impl Link {
     /// Any other request can be slow because of one queue. Opening a channel involves none, so this is
     /// the only deadline that condemns the whole connection.
     async fn open_channel(self) -> Result<Channel> {
-        self.connection.forget_if(|connection| !connection.status().connected());
+        self.connection
+            .forget_if(|connection| !connection.status().connected());
         let connection = self.connection.get(|| self.dialer.dial()).await?;
         let Ok(opened) = timeout(self.timeout, connection.create_channel()).await else {
             self.check_unblocked()?;
-            self.connection.forget_if(|current| std::ptr::eq(current, &*connection));
+            self.connection
+                .forget_if(|current| std::ptr::eq(current, &*connection));
             // Its channels keep it open otherwise. This marks them closed at once.
             let limit = self.timeout;
             tokio::spawn(
@@ -79,7 +85,8 @@ impl Link {
     pub(super) async fn confirming_channel(&self) -> Result<Channel> {
         self.check_unblocked()?;
         let channel = self.channel().await?;
-        self.request(channel.confirm_select(ConfirmSelectOptions::default())).await?;
+        self.request(channel.confirm_select(ConfirmSelectOptions::default()))
+            .await?;
         Ok(channel)
     }
 
@@ -88,20 +95,30 @@ impl Link {
         &self,
         request: impl Future<Output = lapin::Result<T>>,
     ) -> Result<T> {
-        timeout(self.timeout, request).await.map_err(|_| self.no_answer())?.map_err(from_client)
+        timeout(self.timeout, request)
+            .await
+            .map_err(|_| self.no_answer())?
+            .map_err(from_client)
     }
 
     /// Gives several requests one deadline.
     pub(super) async fn with_timeout<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        timeout(self.timeout, work).await.map_err(|_| self.no_answer())?
+        timeout(self.timeout, work)
+            .await
+            .map_err(|_| self.no_answer())?
     }
 
     /// If it is missing, the broker closes the channel.
     pub(super) async fn find_queue(&self, channel: &Channel, queue: &str) -> Result<Queue> {
-        let passive = QueueDeclareOptions { passive: true, ..Default::default() };
+        let passive = QueueDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
         let found =
             self.request(channel.queue_declare(queue.into(), passive, FieldTable::default()));
-        found.await.map_err(|error| error.context(format!("the queue {queue:?} cannot be used")))
+        found
+            .await
+            .map_err(|error| error.context(format!("the queue {queue:?} cannot be used")))
     }
 
     /// How many messages wait in the queue, once it has had what `channel` sent before.
@@ -125,12 +142,17 @@ impl Link {
 
     pub(super) async fn consumer_count(&self, queue: &str) -> Result<u32> {
         let channel = self.spare_channel().await?;
-        Ok(self.keep_spare(self.find_queue(&channel, queue).await, channel)?.consumer_count())
+        Ok(self
+            .keep_spare(self.find_queue(&channel, queue).await, channel)?
+            .consumer_count())
     }
 
     pub(super) async fn find_exchange(&self, name: &str) -> Result<()> {
         let channel = self.spare_channel().await?;
-        let passive = ExchangeDeclareOptions { passive: true, ..Default::default() };
+        let passive = ExchangeDeclareOptions {
+            passive: true,
+            ..Default::default()
+        };
         let kind = ExchangeKind::Topic;
         let find = channel.exchange_declare(name.into(), kind, passive, FieldTable::default());
         let found = self.request(find).await;
@@ -200,8 +222,11 @@ impl Link {
     }
 
     pub(super) async fn close(&self) {
-        let Some(connection) = self.connection.current() else { return };
-        self.unless_blocked(self.request(connection.close(200, "shutting down".into()))).await;
+        let Some(connection) = self.connection.current() else {
+            return;
+        };
+        self.unless_blocked(self.request(connection.close(200, "shutting down".into())))
+            .await;
         self.connection.forget_if(|_| true);
     }
 }

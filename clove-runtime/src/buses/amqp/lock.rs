@@ -47,13 +47,20 @@ impl Lock {
     }
 
     pub(super) async fn declare(&self) -> Result<()> {
-        self.broker.declarer().await?.queue(&self.queues.lock(), quorum()).await
+        self.broker
+            .declarer()
+            .await?
+            .queue(&self.queues.lock(), quorum())
+            .await
     }
 
     /// The broker keeps the consumer of a silent connection for at least a heartbeat.
     pub(super) fn lease(&self) -> Duration {
         let longest = self.broker.options.timeout * 2;
-        self.broker.consuming.heartbeat().map_or(longest, |heartbeat| heartbeat.min(longest))
+        self.broker
+            .consuming
+            .heartbeat()
+            .map_or(longest, |heartbeat| heartbeat.min(longest))
     }
 
     /// Cancelled unless this replica is the active one.
@@ -119,8 +126,12 @@ impl Lock {
             return Ok(None);
         }
         let has_begun = AtomicBool::new(false);
-        let held =
-            Arc::new(Held { channel, _consumer: consumer, since: Instant::now(), has_begun });
+        let held = Arc::new(Held {
+            channel,
+            _consumer: consumer,
+            since: Instant::now(),
+            has_begun,
+        });
         *self.held.lock() = Some(Arc::clone(&held));
         Ok(Some(held))
     }
@@ -128,7 +139,12 @@ impl Lock {
     async fn renew(&self, held: &Held) -> Result<bool> {
         let link = &self.broker.consuming;
         // A queue that is busy or has no leader answers zero.
-        if link.find_queue(held.channel.raw(), &self.queues.lock()).await?.consumer_count() == 0 {
+        if link
+            .find_queue(held.channel.raw(), &self.queues.lock())
+            .await?
+            .consumer_count()
+            == 0
+        {
             return Err(BrokerError::unknown("RabbitMQ did not confirm the lock").into());
         }
         Ok(true)

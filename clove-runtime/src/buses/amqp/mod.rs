@@ -85,12 +85,18 @@ impl RabbitMq {
 impl Bus for RabbitMq {
     fn capabilities(&self) -> Capabilities {
         reveal(self);
-        Capabilities { retries: Retries::Delayed, patterns: true }
+        Capabilities {
+            retries: Retries::Delayed,
+            patterns: true,
+        }
     }
 
     fn features(&self) -> Features {
         let admin = RabbitAdmin(Arc::clone(&self.broker));
-        let features = Features::default().system("rabbitmq").durable().admin(admin);
+        let features = Features::default()
+            .system("rabbitmq")
+            .durable()
+            .admin(admin);
         features.delays(true).pause(true).lock(true).ordering(true)
     }
 
@@ -113,7 +119,10 @@ impl Bus for RabbitMq {
 
     async fn close(&self) {
         self.tasks.stop().await;
-        tokio::join!(self.broker.publishing.close(), self.broker.consuming.close());
+        tokio::join!(
+            self.broker.publishing.close(),
+            self.broker.consuming.close()
+        );
     }
 }
 

@@ -66,8 +66,11 @@ impl PauseFlag {
             );
             return Err(BrokerError::refused(problem).into());
         }
-        let (new, old) =
-            if is_paused { (&self.paused, &self.running) } else { (&self.running, &self.paused) };
+        let (new, old) = if is_paused {
+            (&self.paused, &self.running)
+        } else {
+            (&self.running, &self.paused)
+        };
         let declarer = self.declarer().await?;
         declarer.exchange(new, ExchangeKind::Fanout, None).await?;
         declarer.delete_exchange(old).await
@@ -75,7 +78,10 @@ impl PauseFlag {
 
     async fn mark_running(&self) -> Result<State> {
         let declarer = self.declarer().await?;
-        match declarer.exchange(&self.running, ExchangeKind::Fanout, None).await {
+        match declarer
+            .exchange(&self.running, ExchangeKind::Fanout, None)
+            .await
+        {
             // Such a user goes on looking for the other exchange.
             Err(error) if Refusal::of(&error) == Some(Refusal::AccessRefused) => {
                 return Ok(State::Running);

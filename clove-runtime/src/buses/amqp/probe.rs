@@ -80,13 +80,19 @@ impl Probe {
 
     async fn probe(&self) -> Result<()> {
         let channel = self.broker.publishing.confirming_channel().await?;
-        let no_ack = BasicConsumeOptions { no_ack: true, ..Default::default() };
+        let no_ack = BasicConsumeOptions {
+            no_ack: true,
+            ..Default::default()
+        };
         let replies =
             channel.basic_consume(REPLY_TO.into(), "".into(), no_ack, FieldTable::default());
         let replies = self.broker.publishing.request(replies).await?;
         let sender = Sender::new(channel);
-        tokio::try_join!(self.probe_majority(&sender), self.probe_delays(&sender, replies))
-            .map(drop)
+        tokio::try_join!(
+            self.probe_majority(&sender),
+            self.probe_delays(&sender, replies)
+        )
+        .map(drop)
     }
 
     /// A quorum queue tells its length without a majority, but confirms no write.
@@ -114,14 +120,19 @@ impl Probe {
     async fn probe_delays(&self, sender: &Sender, mut replies: Consumer) -> Result<()> {
         loop {
             sleep(self.broker.watch_interval()).await;
-            let Some(delay) = *self.delay.lock() else { continue };
+            let Some(delay) = *self.delay.lock() else {
+                continue;
+            };
             let id = ShortString::from(format!("{:016x}", fastrand::u64(..)));
             let properties = BasicProperties::default()
                 .with_reply_to(REPLY_TO.into())
                 .with_correlation_id(id.clone());
             self.broker.declare_delays().await?;
             let probe = delay::to_relay(delay, Bytes::new(), properties);
-            self.broker.publishing.with_timeout(sender.send(probe)).await?;
+            self.broker
+                .publishing
+                .with_timeout(sender.send(probe))
+                .await?;
 
             let replied = timeout(delay + LATE_AFTER, wait_for_reply(&mut replies, &id)).await;
             let is_late = replied.ok().transpose()?.is_none();
@@ -138,7 +149,13 @@ impl Probe {
 
 async fn wait_for_reply(replies: &mut Consumer, id: &ShortString) -> Result<()> {
     while let Some(reply) = replies.next().await {
-        if reply.map_err(from_client)?.properties.correlation_id().as_ref() == Some(id) {
+        if reply
+            .map_err(from_client)?
+            .properties
+            .correlation_id()
+            .as_ref()
+            == Some(id)
+        {
             return Ok(());
         }
     }

@@ -45,7 +45,9 @@ impl Publisher {
     }
 
     async fn sender(&self, writer: &Writer) -> Result<Arc<Sender>> {
-        writer.open_after(|| self.broker.declare_exchange(&self.broker.publishing)).await
+        writer
+            .open_after(|| self.broker.declare_exchange(&self.broker.publishing))
+            .await
     }
 
     pub(super) async fn publish(&self, message: &Outgoing) -> Result<(), PublishError> {
@@ -71,9 +73,10 @@ impl Publisher {
                     "no queue is bound for it: bind one, or let Clove keep it with `declare(true)`";
                 Err(PublishError::new(name, BrokerError::refused(problem)))
             }
-            Answer::Refused => {
-                Err(PublishError::unknown(name, "a queue refused it, and others may have taken it"))
-            }
+            Answer::Refused => Err(PublishError::unknown(
+                name,
+                "a queue refused it, and others may have taken it",
+            )),
         }
     }
 
@@ -89,14 +92,23 @@ impl Publisher {
             if broker.options.declare {
                 broker.declare_fallback(&broker.consuming).await?;
             } else {
-                broker.declarer().await?.queue(delay::DUE, topology::quorum()).await?;
+                broker
+                    .declarer()
+                    .await?
+                    .queue(delay::DUE, topology::quorum())
+                    .await?;
             }
             broker.declare_delays().await
         };
         let declare = || self.delay_setup.run_if_set(declare);
-        retry_until(deadline, declare).await.map_err(|error| not_sent(name, error))?;
+        retry_until(deadline, declare)
+            .await
+            .map_err(|error| not_sent(name, error))?;
 
-        let error = match self.send(deadline, name, delay::publish_later(publish, delay)).await {
+        let error = match self
+            .send(deadline, name, delay::publish_later(publish, delay))
+            .await
+        {
             Ok(Answer::Stored) => return Ok(()),
             Ok(_) => PublishError::new(name, BrokerError::refused("no delay queue took it")),
             Err(error) => error,
@@ -152,13 +164,20 @@ impl Publisher {
     ) -> Result<Answer, PublishError> {
         let name = publish.key.as_str();
         let open = || async {
-            self.broker.declare_fallback(&self.broker.publishing).await?;
+            self.broker
+                .declare_fallback(&self.broker.publishing)
+                .await?;
             self.fallback.open().await
         };
         loop {
-            let sender =
-                retry_until(deadline, open).await.map_err(|error| not_sent(name, error))?;
-            match self.fallback.send_by(deadline, &sender, publish.clone()).await {
+            let sender = retry_until(deadline, open)
+                .await
+                .map_err(|error| not_sent(name, error))?;
+            match self
+                .fallback
+                .send_by(deadline, &sender, publish.clone())
+                .await
+            {
                 Ok(Answer::Unrouted(_)) => self.broker.fallback_is_missing(),
                 Ok(answer) => return Ok(answer),
                 Err(error) if is_missing(&error) => self.broker.fallback_is_missing(),

@@ -81,14 +81,23 @@ impl Quarantine {
         while taken.len() < limit {
             match channel.get().await {
                 Ok(Some(sent)) => {
-                    taken.push(reader::delivery(&self.queues, Lane::Quarantine, &channel, sent));
+                    taken.push(reader::delivery(
+                        &self.queues,
+                        Lane::Quarantine,
+                        &channel,
+                        sent,
+                    ));
                 }
                 Ok(None) => break,
                 Err(error) => {
                     // It may have taken a message, which goes back only when it closes.
                     *self.channel.lock() = Weak::new();
                     // The others have been charged with a delivery, so they should run.
-                    return if taken.is_empty() || is_ordered { Err(error) } else { Ok(taken) };
+                    return if taken.is_empty() || is_ordered {
+                        Err(error)
+                    } else {
+                        Ok(taken)
+                    };
                 }
             }
         }
@@ -98,7 +107,10 @@ impl Quarantine {
     /// Gives a copy its position: the one that it had here, or else the time of its arrival.
     pub(super) fn add_position(&self, original: &Receipt, headers: &mut Headers) {
         if self.queues.subscription.ordered {
-            headers.insert(POSITION_HEADER.to_owned(), self.position(original).to_string());
+            headers.insert(
+                POSITION_HEADER.to_owned(),
+                self.position(original).to_string(),
+            );
         }
     }
 
@@ -131,7 +143,9 @@ impl Quarantine {
     }
 
     async fn former_with_messages(&self) -> Result<Option<String>> {
-        let Some(queue) = self.former.lock().clone() else { return Ok(None) };
+        let Some(queue) = self.former.lock().clone() else {
+            return Ok(None);
+        };
         let Some(length) = self.broker.consuming.length_if_present(&queue).await? else {
             *self.former.lock() = None;
             return Ok(None);
@@ -142,14 +156,19 @@ impl Quarantine {
     fn position(&self, receipt: &Receipt) -> u128 {
         stored_position(&receipt.properties).unwrap_or_else(|| {
             let arrival = (receipt.received_at - self.created_at).as_micros();
-            self.last_position.lock().saturating_add(arrival + u128::from(receipt.tag))
+            self.last_position
+                .lock()
+                .saturating_add(arrival + u128::from(receipt.tag))
         })
     }
 
     async fn sort(&self, writer: &Writer) -> Result<()> {
         let channel = self.channels.open(self.name()).await?;
         let all = self.take_all(&channel, writer).await?;
-        let highest = all.iter().filter_map(|sent| stored_position(&sent.properties)).max();
+        let highest = all
+            .iter()
+            .filter_map(|sent| stored_position(&sent.properties))
+            .max();
         let last_position = highest.unwrap_or(0).max(*self.last_position.lock());
         *self.last_position.lock() = last_position;
 
@@ -171,7 +190,10 @@ impl Quarantine {
                 && one.body == other.body
                 && one.properties.message_id() == other.properties.message_id()
         });
-        let writes: Vec<_> = copies.into_iter().map(|(_, _, copy)| writer.store(copy)).collect();
+        let writes: Vec<_> = copies
+            .into_iter()
+            .map(|(_, _, copy)| writer.store(copy))
+            .collect();
         try_join_all(writes).await?;
         channel.ack(channel.unacked()).await
     }

@@ -81,7 +81,9 @@ impl Reader {
             }
             inbox.room(0).await;
             let fetch = inbox.fetch().await;
-            let Some(window) = self.window(inbox) else { continue };
+            let Some(window) = self.window(inbox) else {
+                continue;
+            };
             let mut consumer = self.start(if takes_one { 1 } else { window }).await?;
             let channel = Arc::clone(&consumer.channel);
             let no_acks = tokio::select! {
@@ -145,7 +147,10 @@ impl Reader {
     /// Why an ordered subscription gets no more messages from this queue, if it does not.
     pub(super) fn problem(&self, held: &[Receipt], inbox: &Inbox<Receipt>) -> Option<String> {
         let queue = self.queues.of(self.lane);
-        let count = held.iter().filter(|receipt| receipt.channel.queue() == queue).count();
+        let count = held
+            .iter()
+            .filter(|receipt| receipt.channel.queue() == queue)
+            .count();
         let (ready, _) = inbox.waiting();
         (count >= self.ordered_prefetch() && ready == 0).then(|| {
             format!("{count} messages are held back behind their keys, so other keys wait too")
@@ -163,9 +168,12 @@ impl Reader {
 
     /// `None` if no messages are wanted.
     fn window(&self, inbox: &Inbox<Receipt>) -> Option<usize> {
-        let Demand::Open { window, .. } = inbox.demand() else { return None };
-        let slots =
-            self.first_window.get_or_init(|| window.max(self.queues.subscription.max_in_flight));
+        let Demand::Open { window, .. } = inbox.demand() else {
+            return None;
+        };
+        let slots = self
+            .first_window
+            .get_or_init(|| window.max(self.queues.subscription.max_in_flight));
         // A prefetch of zero would mean no limit.
         Some(window.clamp(1, slots + MAX_READ_AHEAD))
     }
@@ -179,7 +187,12 @@ impl Reader {
         let prefetch = u16::try_from(prefetch).unwrap_or(u16::MAX);
         let channel = self.channels.open(self.queues.of(self.lane)).await?;
         let deliveries = channel.consume(prefetch).await?.fuse();
-        Ok(Consumer { channel, deliveries, prefetch: prefetch.into(), keep_until: Instant::now() })
+        Ok(Consumer {
+            channel,
+            deliveries,
+            prefetch: prefetch.into(),
+            keep_until: Instant::now(),
+        })
     }
 
     /// Returns when the consumer needs another prefetch and is full, with its acks held. One that does
@@ -245,7 +258,9 @@ impl Reader {
         let mut fitted_at = Instant::now();
         loop {
             self.push_next(consumer, inbox).await?;
-            let Some(window) = self.window(inbox).filter(|_| !takes_one) else { return Ok(()) };
+            let Some(window) = self.window(inbox).filter(|_| !takes_one) else {
+                return Ok(());
+            };
             let now = Instant::now();
             let is_due = window >= prefetch * 8 || now - fitted_at >= RESIZE_AFTER;
             if (prefetch / 4..=prefetch + prefetch / 8).contains(&window) {
@@ -261,7 +276,10 @@ impl Reader {
         let channel = consumer.channel;
         channel.cancel(consumer.deliveries.get_ref()).await?;
         let rest: Vec<_> = self.link.request(consumer.deliveries.try_collect()).await?;
-        inbox.push(rest.into_iter().map(|sent| delivery(&self.queues, self.lane, &channel, sent)));
+        inbox.push(
+            rest.into_iter()
+                .map(|sent| delivery(&self.queues, self.lane, &channel, sent)),
+        );
         Ok(())
     }
 
@@ -282,7 +300,11 @@ impl Reader {
         first: Option<lapin::message::Delivery>,
         inbox: &Inbox<Receipt>,
     ) {
-        let Consumer { channel, deliveries, .. } = consumer;
+        let Consumer {
+            channel,
+            deliveries,
+            ..
+        } = consumer;
         let arrived = std::iter::from_fn(|| deliveries.next().now_or_never()??.ok());
         let all = first.into_iter().chain(arrived);
         inbox.push(all.map(|sent| delivery(&self.queues, self.lane, channel, sent)));

@@ -69,8 +69,15 @@ impl Relay {
         let now = Instant::now();
         let mut failing = self.failing_queues.lock();
         failing.retain(|_, failing| now < failing.shown_until);
-        let own = self.own_failure.lock().clone().filter(|(_, until)| now < *until);
-        let cause = failing.get(queue).map(|it| it.cause.clone()).or(own.map(|(cause, _)| cause))?;
+        let own = self
+            .own_failure
+            .lock()
+            .clone()
+            .filter(|(_, until)| now < *until);
+        let cause = failing
+            .get(queue)
+            .map(|it| it.cause.clone())
+            .or(own.map(|(cause, _)| cause))?;
         Some(format!("retries are late: {cause}"))
     }
 
@@ -78,9 +85,18 @@ impl Relay {
     async fn publish(&self, publish: Publish, pause: Duration) -> bool {
         let exchange = publish.exchange.to_string();
         let mut stored = self.exchange_writer.store(publish.clone()).await;
-        if stored.as_ref().is_err_and(|error| Refusal::of(error) == Some(Refusal::NoRoute)) {
+        if stored
+            .as_ref()
+            .is_err_and(|error| Refusal::of(error) == Some(Refusal::NoRoute))
+        {
             let exchange = ShortString::truncated(topology::fallback_exchange(&exchange));
-            stored = self.exchange_writer.store(Publish { exchange, ..publish }).await;
+            stored = self
+                .exchange_writer
+                .store(Publish {
+                    exchange,
+                    ..publish
+                })
+                .await;
         }
         if let Err(error) = &stored
             && exchange == self.broker.options.exchange
@@ -99,11 +115,17 @@ impl Relay {
     /// Returns `false` if the message must wait for `pause` and come again.
     async fn deliver(&self, message: Publish, pause: Duration) -> bool {
         let queue = message.key.to_string();
-        let turn = self.failing_queues.lock().get(&queue).map(|it| Arc::clone(&it.turn));
+        let turn = self
+            .failing_queues
+            .lock()
+            .get(&queue)
+            .map(|it| Arc::clone(&it.turn));
         let stored = match &turn {
             None => self.writer.store(message).await,
             Some(turn) => {
-                let Ok(_turn) = turn.try_lock() else { return false };
+                let Ok(_turn) = turn.try_lock() else {
+                    return false;
+                };
                 self.failing_writer.store(message).await
             }
         };
@@ -149,7 +171,9 @@ impl Relay {
             let consumer = channel.consume(PREFETCH).await?;
             Result::<_>::Ok((channel, consumer))
         };
-        let Some(opened) = self.broker.stop.run_until_cancelled(open).await else { return Ok(()) };
+        let Some(opened) = self.broker.stop.run_until_cancelled(open).await else {
+            return Ok(());
+        };
         let (channel, mut consumer) = opened?;
         *self.own_failure.lock() = None;
 
@@ -192,7 +216,9 @@ impl Relay {
 
     async fn forward(&self, properties: &BasicProperties, body: &Bytes) -> Result<()> {
         let mut headers = wire::headers(properties);
-        let Some(ticket) = Ticket::take(&mut headers) else { return self.answer(properties).await };
+        let Some(ticket) = Ticket::take(&mut headers) else {
+            return self.answer(properties).await;
+        };
 
         let now = SystemTime::now();
         let pause = (ticket.lateness(now) / 4).clamp(SHORTEST_PAUSE, LONGEST_PAUSE);
@@ -212,7 +238,13 @@ impl Relay {
         ticket.write(&mut headers);
         let copy = wire::copy(properties, headers);
         self.broker.declare_delays().await?;
-        self.writer.store(delay::to_relay(remaining.unwrap_or(pause), body.clone(), copy)).await
+        self.writer
+            .store(delay::to_relay(
+                remaining.unwrap_or(pause),
+                body.clone(),
+                copy,
+            ))
+            .await
     }
 
     /// A message with no ticket is a probe, and may ask to be told that it came.
@@ -221,6 +253,8 @@ impl Relay {
             return Ok(());
         };
         let properties = BasicProperties::default().with_correlation_id(id.clone());
-        self.writer.store(Publish::empty(address.as_str(), properties)).await
+        self.writer
+            .store(Publish::empty(address.as_str(), properties))
+            .await
     }
 }

@@ -28,7 +28,13 @@ impl Publish {
     pub(super) fn new(exchange: &str, key: &str, body: Bytes, properties: BasicProperties) -> Self {
         let exchange = ShortString::truncated(exchange);
         let key = ShortString::truncated(key);
-        Self { exchange, key, body, properties, mandatory: true }
+        Self {
+            exchange,
+            key,
+            body,
+            properties,
+            mandatory: true,
+        }
     }
 
     pub(super) fn to_queue(queue: &str, body: Bytes, properties: BasicProperties) -> Self {
@@ -37,7 +43,10 @@ impl Publish {
 
     /// An empty message that no queue need take.
     pub(super) fn empty(queue: &str, properties: BasicProperties) -> Self {
-        Self { mandatory: false, ..Self::to_queue(queue, Bytes::new(), properties) }
+        Self {
+            mandatory: false,
+            ..Self::to_queue(queue, Bytes::new(), properties)
+        }
     }
 }
 
@@ -66,7 +75,11 @@ impl Sender {
     pub(super) fn new(channel: Channel) -> Self {
         let (requests, receiver) = mpsc::unbounded_channel();
         tokio::spawn(serve(channel.clone(), receiver));
-        Self { opened_at: Instant::now(), channel, requests }
+        Self {
+            opened_at: Instant::now(),
+            channel,
+            requests,
+        }
     }
 
     pub(super) fn is_open(&self) -> bool {
@@ -78,7 +91,9 @@ impl Sender {
         let (answer, answered) = oneshot::channel();
         // If the task is gone, so is `answer`, and the wait below fails.
         let _ = self.requests.send(Request { message, answer });
-        let answer = answered.await.map_err(|_| BrokerError::unknown("the channel has closed"))?;
+        let answer = answered
+            .await
+            .map_err(|_| BrokerError::unknown("the channel has closed"))?;
         answer.map_err(from_client)
     }
 }
@@ -134,10 +149,29 @@ impl Sent {
 }
 
 async fn publish(channel: &Channel, request: Request) -> (Sent, lapin::Result<Confirmation>) {
-    let Publish { exchange, key, body, properties, mandatory } = request.message;
+    let Publish {
+        exchange,
+        key,
+        body,
+        properties,
+        mandatory,
+    } = request.message;
     let id = properties.message_id().clone();
-    let options = BasicPublishOptions { mandatory, immediate: false };
-    let written = channel.basic_publish(exchange, key.clone(), options, &body, properties).await;
+    let options = BasicPublishOptions {
+        mandatory,
+        immediate: false,
+    };
+    let written = channel
+        .basic_publish(exchange, key.clone(), options, &body, properties)
+        .await;
     let confirmation = async { written?.await }.await;
-    (Sent { key, id, body, answer: request.answer }, confirmation)
+    (
+        Sent {
+            key,
+            id,
+            body,
+            answer: request.answer,
+        },
+        confirmation,
+    )
 }

@@ -65,12 +65,18 @@ impl QueueSource {
         // It also sets the flag up, so that a consumer that has started can be paused.
         source.pause.is_set().await?;
         // An alarm must not stop a consumer from starting.
-        broker.publishing.unless_blocked(source.writer.open()).await.transpose()?;
+        broker
+            .publishing
+            .unless_blocked(source.writer.open())
+            .await
+            .transpose()?;
         Ok(source)
     }
 
     async fn declare_if_needed(&self) -> Result<()> {
-        self.setup.run_if_set(|| self.tasks.redeclare(&self.queues)).await
+        self.setup
+            .run_if_set(|| self.tasks.redeclare(&self.queues))
+            .await
     }
 
     async fn read_until_error(&self, inbox: &Inbox<Receipt>) -> Result<()> {
@@ -105,7 +111,10 @@ impl QueueSource {
             if self.is_ordered() {
                 problems.extend(self.check_held(inbox)?);
             }
-            let _reported: Vec<_> = problems.iter().map(|problem| inbox.report(problem)).collect();
+            let _reported: Vec<_> = problems
+                .iter()
+                .map(|problem| inbox.report(problem))
+                .collect();
             sleep(self.broker.watch_interval()).await;
             self.report_state(inbox).await?;
         }
@@ -139,10 +148,16 @@ impl QueueSource {
             return Err(BrokerError::unknown("RabbitMQ took back messages that were held").into());
         }
         // The engine then stores each waiting retry with its due time, and the next turn reads it anew.
-        if held.iter().any(|receipt| receipt.received_at.elapsed() > LONGEST_HOLD) {
+        if held
+            .iter()
+            .any(|receipt| receipt.received_at.elapsed() > LONGEST_HOLD)
+        {
             self.lock.end_turn();
         }
-        Ok(self.main.problem(&held, inbox).or_else(|| self.retries.problem(&held, inbox)))
+        Ok(self
+            .main
+            .problem(&held, inbox)
+            .or_else(|| self.retries.problem(&held, inbox)))
     }
 
     /// Writes a copy to `lane`, and once that is confirmed acks the original.
@@ -279,7 +294,8 @@ impl Source for QueueSource {
 
     async fn quarantine(&self, delivery: &Delivery<Receipt>, headers: &Headers) -> Result<()> {
         let mut headers = envelope::copy(&delivery.message, headers);
-        self.quarantine.add_position(&delivery.receipt, &mut headers);
+        self.quarantine
+            .add_position(&delivery.receipt, &mut headers);
         let moved = self.move_to(Lane::Quarantine, delivery, headers).await;
         self.quarantine.mark_unsorted();
         moved
@@ -310,7 +326,11 @@ impl Source for QueueSource {
     }
 
     async fn close(&self) -> Result<()> {
-        tokio::join!(self.main.closed(), self.retries.closed(), self.quarantine.closed());
+        tokio::join!(
+            self.main.closed(),
+            self.retries.closed(),
+            self.quarantine.closed()
+        );
         self.lock.close().await;
         Ok(())
     }
@@ -326,7 +346,10 @@ fn by_channel<'a>(
 ) -> Vec<(&'a Arc<QueueChannel>, Vec<u64>)> {
     let mut groups: Vec<(&Arc<QueueChannel>, Vec<u64>)> = Vec::new();
     for Receipt { channel, tag, .. } in receipts {
-        match groups.iter_mut().find(|(known, _)| Arc::ptr_eq(known, channel)) {
+        match groups
+            .iter_mut()
+            .find(|(known, _)| Arc::ptr_eq(known, channel))
+        {
             Some((_, tags)) => tags.push(*tag),
             None => groups.push((channel, vec![*tag])),
         }

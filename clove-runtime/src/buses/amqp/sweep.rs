@@ -50,12 +50,21 @@ pub(super) struct Item {
 
 impl Item {
     pub(super) fn copy_to(&self, queue: &str, headers: Headers) -> Publish {
-        Publish::to_queue(queue, self.body.clone(), wire::copy(&self.properties, headers))
+        Publish::to_queue(
+            queue,
+            self.body.clone(),
+            wire::copy(&self.properties, headers),
+        )
     }
 
     /// The message as it is, with its routing key.
     pub(super) fn republish_to(&self, exchange: &str) -> Publish {
-        Publish::new(exchange, &self.key, self.body.clone(), (*self.properties).clone())
+        Publish::new(
+            exchange,
+            &self.key,
+            self.body.clone(),
+            (*self.properties).clone(),
+        )
     }
 }
 
@@ -63,7 +72,12 @@ impl<'a> Sweep<'a> {
     pub(super) fn new(broker: &'a Broker) -> Self {
         let link = broker.consuming.another();
         let writer = Writer::new(&broker.publishing);
-        Self { channels: Channels::new(&link), link, writer, broker }
+        Self {
+            channels: Channels::new(&link),
+            link,
+            writer,
+            broker,
+        }
     }
 
     /// Keeps other sweeps of `queue` waiting until this one's connection closes, since each would hide
@@ -73,9 +87,15 @@ impl<'a> Sweep<'a> {
             return Ok(());
         }
         let name = format!("clove.lock.{:016x}", stable_hash(queue));
-        let exclusive = QueueDeclareOptions { exclusive: true, ..Default::default() };
+        let exclusive = QueueDeclareOptions {
+            exclusive: true,
+            ..Default::default()
+        };
         let mut classic = FieldTable::default();
-        classic.insert("x-queue-type".into(), AMQPValue::LongString("classic".into()));
+        classic.insert(
+            "x-queue-type".into(),
+            AMQPValue::LongString("classic".into()),
+        );
         let deadline = Instant::now() + LOCK_PATIENCE;
         loop {
             let channel = self.link.channel().await?;
@@ -95,7 +115,11 @@ impl<'a> Sweep<'a> {
     /// The first `count` messages of `queue`.
     pub(super) async fn pages(&self, lane: Lane, queue: &str, count: u32) -> Result<Pages> {
         // A message that the client cannot parse breaks the connection, and its whole page with it.
-        let largest_page = if lane == Lane::Unreadable { 1 } else { LARGEST_PAGE };
+        let largest_page = if lane == Lane::Unreadable {
+            1
+        } else {
+            LARGEST_PAGE
+        };
         Ok(Pages {
             link: self.link.clone(),
             channel: self.channels.open(queue).await?,
@@ -133,9 +157,15 @@ impl Pages {
             1 => Vec::from_iter(self.channel.get().await?.map(|sent| self.item(sent))),
             _ => self.consume(wanted).await?,
         };
-        self.remaining = if page.len() < wanted { 0 } else { self.remaining - wanted };
+        self.remaining = if page.len() < wanted {
+            0
+        } else {
+            self.remaining - wanted
+        };
         let largest = page.iter().map(|item| item.body.len()).max().unwrap_or(0);
-        self.size = (PAGE_BYTES / largest.max(1)).min(self.size * 4).clamp(1, self.largest_page);
+        self.size = (PAGE_BYTES / largest.max(1))
+            .min(self.size * 4)
+            .clamp(1, self.largest_page);
         Ok(page)
     }
 
@@ -162,7 +192,12 @@ impl Pages {
     fn item(&self, sent: lapin::message::Delivery) -> Item {
         let receipt = self.channel.receipt(sent.delivery_tag, sent.properties);
         let key = sent.routing_key.to_string();
-        Item { tag: receipt.tag, key, body: sent.data.into(), properties: receipt.properties }
+        Item {
+            tag: receipt.tag,
+            key,
+            body: sent.data.into(),
+            properties: receipt.properties,
+        }
     }
 
     pub(super) async fn remove(&self, tags: Vec<u64>) -> Result<()> {
@@ -173,7 +208,8 @@ impl Pages {
     pub(super) async fn replace(&self, writer: &Writer, copies: Vec<(u64, Publish)>) -> Result<()> {
         let write = async |(tag, copy)| writer.store(copy).await.map(|()| tag);
         let results = join_all(copies.into_iter().map(write).collect::<Vec<_>>()).await;
-        self.remove(results.iter().flatten().copied().collect()).await?;
+        self.remove(results.iter().flatten().copied().collect())
+            .await?;
         results.into_iter().try_for_each(|result| result.map(drop))
     }
 

@@ -45,7 +45,9 @@ impl Tasks {
     /// Sets up a subscription on the broker, and serves it for as long as `queues` has an owner.
     pub(super) async fn subscribe(&self, queues: &Arc<Queues>) -> Result<()> {
         let broker = &self.broker;
-        self.has_third_connection.get_or_try_init(|| self.try_third_connection()).await?;
+        self.has_third_connection
+            .get_or_try_init(|| self.try_third_connection())
+            .await?;
         let is_new = !broker.consuming.has_queue(queues.of(Lane::Main)).await?;
         broker.declare_all(queues).await?;
 
@@ -104,15 +106,19 @@ impl Tasks {
     fn start(&self, format: Format) {
         let runtime = self.broker.runtime();
         self.start_sweeps.call_once(|| {
-            self.running.spawn_on(Arc::clone(&self.leftovers).run(), runtime);
+            self.running
+                .spawn_on(Arc::clone(&self.leftovers).run(), runtime);
             if self.broker.options.declare {
-                self.running.spawn_on(Arc::clone(&self.unrouted).run(), runtime);
+                self.running
+                    .spawn_on(Arc::clone(&self.unrouted).run(), runtime);
             }
         });
         if format == Format::Two {
             self.start_relay.call_once(|| {
-                self.running.spawn_on(Arc::clone(&self.relay).run(), runtime);
-                self.running.spawn_on(Arc::clone(&self.probe).run(), runtime);
+                self.running
+                    .spawn_on(Arc::clone(&self.relay).run(), runtime);
+                self.running
+                    .spawn_on(Arc::clone(&self.probe).run(), runtime);
             });
         }
     }

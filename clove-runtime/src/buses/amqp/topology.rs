@@ -40,8 +40,13 @@ pub(super) enum Lane {
 
 /// In the order of their creation. Each comes after the one that it dead-letters to. The least used is
 /// last, because RabbitMQ 3.10 can lose its newest queue if it is killed just after making it.
-pub(super) const LANES: [Lane; 5] =
-    [Lane::Unreadable, Lane::Dead, Lane::Main, Lane::Retry, Lane::Quarantine];
+pub(super) const LANES: [Lane; 5] = [
+    Lane::Unreadable,
+    Lane::Dead,
+    Lane::Main,
+    Lane::Retry,
+    Lane::Quarantine,
+];
 
 pub(super) struct Queues {
     pub(super) subscription: Subscription,
@@ -51,7 +56,11 @@ pub(super) struct Queues {
 
 impl Queues {
     pub(super) fn new(options: &Options, subscription: &Subscription, format: Format) -> Self {
-        let main = format!("clove:{}:{}", escape(subscription.name), escape(subscription.channel));
+        let main = format!(
+            "clove:{}:{}",
+            escape(subscription.name),
+            escape(subscription.channel)
+        );
         let main = for_exchange(&options.exchange, &main);
         let suffixes = match format {
             Format::One => ["", ":retry", ":suspect", ":dead", ":unreadable"],
@@ -106,8 +115,14 @@ pub(super) fn unrouted_queue(options: &Options) -> String {
 
 pub(super) fn unrouted_arguments() -> FieldTable {
     let mut arguments = quorum();
-    arguments.insert("x-max-length".into(), AMQPValue::LongLongInt(MAX_UNROUTED_MESSAGES));
-    arguments.insert("x-max-length-bytes".into(), AMQPValue::LongLongInt(MAX_UNROUTED_BYTES));
+    arguments.insert(
+        "x-max-length".into(),
+        AMQPValue::LongLongInt(MAX_UNROUTED_MESSAGES),
+    );
+    arguments.insert(
+        "x-max-length-bytes".into(),
+        AMQPValue::LongLongInt(MAX_UNROUTED_BYTES),
+    );
     arguments
 }
 
@@ -122,7 +137,10 @@ fn for_exchange(exchange: &str, name: &str) -> String {
 
 pub(super) fn quorum() -> FieldTable {
     let mut arguments = FieldTable::default();
-    arguments.insert("x-queue-type".into(), AMQPValue::LongString("quorum".into()));
+    arguments.insert(
+        "x-queue-type".into(),
+        AMQPValue::LongString("quorum".into()),
+    );
     // From 4.0 the default is 20, and what is over it is dropped. Clove keeps the cap itself.
     arguments.insert(DELIVERY_LIMIT.into(), AMQPValue::LongInt(i32::MAX));
     arguments
@@ -155,9 +173,13 @@ fn escape(name: &str) -> String {
 }
 
 pub(super) fn check(options: &Options, subscription: &Subscription) -> Result<()> {
-    let Subscription { channel, pattern, .. } = *subscription;
+    let Subscription {
+        channel, pattern, ..
+    } = *subscription;
     let is_wildcard = |word: &str| word == "*" || word == "#";
-    let length = Queues::new(options, subscription, Format::Two).of(Lane::Unreadable).len();
+    let length = Queues::new(options, subscription, Format::Two)
+        .of(Lane::Unreadable)
+        .len();
     let problem = if length > MAX_NAME {
         format!(
             "its queue's name would have {length} bytes, and RabbitMQ allows {MAX_NAME}: \
@@ -169,7 +191,9 @@ pub(super) fn check(options: &Options, subscription: &Subscription) -> Result<()
              channel, or write `pattern(..)`"
         )
     } else if pattern
-        && channel.split('.').any(|word| !is_wildcard(word) && word.contains(['*', '#', '>']))
+        && channel
+            .split('.')
+            .any(|word| !is_wildcard(word) && word.contains(['*', '#', '>']))
     {
         format!(
             "the pattern {channel:?} would match nothing: on RabbitMQ a wildcard is a whole word \

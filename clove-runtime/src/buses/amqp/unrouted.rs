@@ -80,7 +80,9 @@ impl Unrouted {
         loop {
             let was_due = self.due.is_set();
             let waiting = timeout(SETTLE_TIME, self.hurry.notified());
-            let Some(hurried) = self.broker.stop.run_until_cancelled(waiting).await else { return };
+            let Some(hurried) = self.broker.stop.run_until_cancelled(waiting).await else {
+                return;
+            };
             if was_due || hurried.is_ok() {
                 let _waiting = std::mem::take(&mut *self.waiting.lock());
                 let swept = self.due.run_if_set(|| self.sweep()).await;
@@ -123,7 +125,10 @@ impl Unrouted {
                 for taker in &takers {
                     let queues = broker.queues(taker, Format::Two);
                     copies.push(copy_for(&queues, item));
-                    if !given_to.iter().any(|known| known.subscription.is_same(taker)) {
+                    if !given_to
+                        .iter()
+                        .any(|known| known.subscription.is_same(taker))
+                    {
                         broker.declare_queues(&queues).await?;
                         given_to.push(queues);
                     }
@@ -131,7 +136,9 @@ impl Unrouted {
             }
             let stored = join_all(copies.into_iter().map(|copy| self.store(sweep, copy))).await;
             stored.into_iter().collect::<Result<()>>()?;
-            pages.remove(page.iter().map(|item| item.tag).collect()).await?;
+            pages
+                .remove(page.iter().map(|item| item.tag).collect())
+                .await?;
         }
         Ok(())
     }
@@ -152,10 +159,17 @@ impl Unrouted {
 }
 
 fn copy_for(queues: &Queues, item: &Item) -> Publish {
-    let (message, headers) =
-        wire::incoming(&queues.subscription, &item.key, item.body.clone(), &item.properties);
+    let (message, headers) = wire::incoming(
+        &queues.subscription,
+        &item.key,
+        item.body.clone(),
+        &item.properties,
+    );
     let message = envelope::restore(message, headers, false);
-    item.copy_to(queues.of(Lane::Main), envelope::copy(&message, message.headers()))
+    item.copy_to(
+        queues.of(Lane::Main),
+        envelope::copy(&message, message.headers()),
+    )
 }
 
 /// If this process consumes `channel`, all of the application's subscriptions that do.

@@ -21,8 +21,12 @@ const MAX_HEADER_BYTES: usize = 120 * 1024;
 
 /// Headers that steer RabbitMQ, or that it writes. On a copy they would send it astray or drop it.
 fn is_the_brokers(name: &str) -> bool {
-    matches!(name, "CC" | "BCC" | "x-death" | "x-delivery-count" | "x-acquired-count")
-        || ["x-first-death-", "x-last-death-"].iter().any(|prefix| name.starts_with(prefix))
+    matches!(
+        name,
+        "CC" | "BCC" | "x-death" | "x-delivery-count" | "x-acquired-count"
+    ) || ["x-first-death-", "x-last-death-"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
 }
 
 pub(super) fn outgoing(exchange: &str, message: &Outgoing) -> Result<Publish, String> {
@@ -49,7 +53,10 @@ pub(super) fn outgoing(exchange: &str, message: &Outgoing) -> Result<Publish, St
         || Ok(format!("{:032x}", fastrand::u128(..)).into()),
         |id| short("an id", id),
     )?;
-    let seconds = now.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_secs();
+    let seconds = now
+        .duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_secs();
     let mut properties = BasicProperties::default()
         .with_delivery_mode(PERSISTENT)
         .with_message_id(id)
@@ -77,8 +84,10 @@ pub(super) fn incoming(
         .timestamp()
         .and_then(|seconds| SystemTime::UNIX_EPOCH.checked_add(Duration::from_secs(seconds)));
     let id = properties.message_id().as_ref().map(ShortString::as_str);
-    let message =
-        Message::new(subscription, body).with_channel(key).with_id(id).with_timestamp(time);
+    let message = Message::new(subscription, body)
+        .with_channel(key)
+        .with_id(id)
+        .with_timestamp(time);
     (message, headers(properties))
 }
 
@@ -98,11 +107,19 @@ pub(super) fn death_reason(properties: &BasicProperties) -> Option<String> {
 
 /// The routing key that the message had before that move.
 pub(super) fn former_routing_key(properties: &BasicProperties) -> Option<String> {
-    Some(last_death(properties)?.get("routing-keys")?.get(0)?.as_str()?.to_owned())
+    Some(
+        last_death(properties)?
+            .get("routing-keys")?
+            .get(0)?
+            .as_str()?
+            .to_owned(),
+    )
 }
 
 fn last_death(properties: &BasicProperties) -> Option<serde_json::Value> {
-    as_json(properties.headers().as_ref()?.inner().get("x-death")?).get(0).cloned()
+    as_json(properties.headers().as_ref()?.inner().get("x-death")?)
+        .get(0)
+        .cloned()
 }
 
 /// Which delivery this is, from 1. Only a quorum queue counts beyond 2.
@@ -110,14 +127,18 @@ pub(super) fn delivery_count(redelivered: bool, properties: &BasicProperties) ->
     let mut returns = 0;
     if redelivered {
         let counted = number(properties, "x-delivery-count");
-        returns = counted.or_else(|| number(properties, "x-acquired-count")).unwrap_or(1);
+        returns = counted
+            .or_else(|| number(properties, "x-acquired-count"))
+            .unwrap_or(1);
     }
     let earlier: u32 = number(properties, RETURNS_HEADER).unwrap_or(0);
     earlier.saturating_add(returns).saturating_add(1)
 }
 
 pub(super) fn number<T: FromStr>(properties: &BasicProperties, header: &str) -> Option<T> {
-    as_text(properties.headers().as_ref()?.inner().get(header)?)?.parse().ok()
+    as_text(properties.headers().as_ref()?.inner().get(header)?)?
+        .parse()
+        .ok()
 }
 
 /// The original's properties with `headers`. A header that is unchanged keeps its type and its bytes.
@@ -130,16 +151,21 @@ pub(super) fn copy(original: &BasicProperties, mut headers: Headers) -> BasicPro
             .get(name)
             .filter(|old| as_text(old).as_deref() == Some(value))
     };
-    envelope::shrink(&mut headers, MAX_HEADER_BYTES, |name, value| 16 + name.len() + value.len());
+    envelope::shrink(&mut headers, MAX_HEADER_BYTES, |name, value| {
+        16 + name.len() + value.len()
+    });
     let mut table = FieldTable::default();
     for (name, value) in &headers {
         table.insert(
             ShortString::truncated(name),
-            unchanged(name, value).cloned().unwrap_or_else(|| text(value)),
+            unchanged(name, value)
+                .cloned()
+                .unwrap_or_else(|| text(value)),
         );
     }
-    let mut properties =
-        BasicProperties::default().with_delivery_mode(PERSISTENT).with_headers(table);
+    let mut properties = BasicProperties::default()
+        .with_delivery_mode(PERSISTENT)
+        .with_headers(table);
     // Not `expiration`, which would drop the copy, nor `user_id`, which the broker checks against ours.
     macro_rules! keep {
         ($($get:ident $set:ident,)*) => {$(
@@ -178,9 +204,11 @@ fn as_json(value: &AMQPValue) -> serde_json::Value {
         AMQPValue::LongString(bytes) => String::from_utf8_lossy(bytes.as_bytes()).into(),
         AMQPValue::ByteArray(bytes) => String::from_utf8_lossy(bytes.as_slice()).into(),
         AMQPValue::FieldArray(items) => items.as_slice().iter().map(as_json).collect(),
-        AMQPValue::FieldTable(table) => {
-            table.inner().iter().map(|(name, value)| (name.to_string(), as_json(value))).collect()
-        }
+        AMQPValue::FieldTable(table) => table
+            .inner()
+            .iter()
+            .map(|(name, value)| (name.to_string(), as_json(value)))
+            .collect(),
         // The rest serialize as `{"<type>": value}`.
         scalar => match serde_json::to_value(scalar) {
             Ok(serde_json::Value::Object(tagged)) => {

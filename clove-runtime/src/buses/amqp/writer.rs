@@ -23,7 +23,10 @@ pub(super) struct Writer {
 
 impl Writer {
     pub(super) fn new(link: &Link) -> Self {
-        Self { link: link.clone(), sender: Reconnecting::default() }
+        Self {
+            link: link.clone(),
+            sender: Reconnecting::default(),
+        }
     }
 
     pub(super) async fn open(&self) -> Result<Arc<Sender>> {
@@ -97,13 +100,15 @@ impl Writer {
     /// When a length limit is lifted, RabbitMQ goes on refusing the channels that it had told of it.
     fn replace_if_refused(&self, sender: &Sender, answer: &Answer) {
         if matches!(answer, Answer::Refused) && sender.opened_at.elapsed() > SHORTEST_USE {
-            self.sender.forget_if(|current| std::ptr::eq(current, sender));
+            self.sender
+                .forget_if(|current| std::ptr::eq(current, sender));
         }
     }
 
     /// Later messages get a new channel. Those that wait on this one keep it until they are done.
     fn timed_out(&self, sender: &Sender) -> Error {
-        self.sender.forget_if(|current| std::ptr::eq(current, sender));
+        self.sender
+            .forget_if(|current| std::ptr::eq(current, sender));
         self.link.no_answer()
     }
 }

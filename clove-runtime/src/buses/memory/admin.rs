@@ -19,7 +19,10 @@ impl Admin for MemoryAdmin {
             counts.backlog = Some(broker.queues[index].ready.len() as u64);
             counts.delayed = Some(broker.queues[index].delayed.len() as u64);
         }
-        let dead = broker.records.dead().filter(|dead| dead.subscription.is_same(subscription));
+        let dead = broker
+            .records
+            .dead()
+            .filter(|dead| dead.subscription.is_same(subscription));
         counts.dead = Some(dead.count() as u64);
         Box::pin(ready(Ok(counts)))
     }
@@ -31,7 +34,10 @@ impl Admin for MemoryAdmin {
     ) -> BoxFuture<'a, Result<()>> {
         let mut broker = self.0.broker.lock();
         let index = broker.declare(subscription);
-        broker.queues[index].signals.is_paused.send_replace(is_paused);
+        broker.queues[index]
+            .signals
+            .is_paused
+            .send_replace(is_paused);
         Box::pin(ready(Ok(())))
     }
 
@@ -39,11 +45,25 @@ impl Admin for MemoryAdmin {
         &'a self,
         subscriptions: &'a [Subscription],
     ) -> BoxFuture<'a, Result<Vec<Box<dyn Cursor + 'a>>>> {
-        let is_wanted =
-            |dead: &&Dead| subscriptions.iter().any(|it| it.is_same(&dead.subscription));
-        let letters: Vec<_> =
-            self.0.broker.lock().records.dead().filter(is_wanted).cloned().collect();
-        let cursor = Snapshot { shared: &self.0, unread: letters.into_iter(), page: Vec::new() };
+        let is_wanted = |dead: &&Dead| {
+            subscriptions
+                .iter()
+                .any(|it| it.is_same(&dead.subscription))
+        };
+        let letters: Vec<_> = self
+            .0
+            .broker
+            .lock()
+            .records
+            .dead()
+            .filter(is_wanted)
+            .cloned()
+            .collect();
+        let cursor = Snapshot {
+            shared: &self.0,
+            unread: letters.into_iter(),
+            page: Vec::new(),
+        };
         Box::pin(ready(Ok(vec![Box::new(cursor) as Box<dyn Cursor>])))
     }
 }
@@ -60,7 +80,10 @@ impl Cursor for Snapshot<'_> {
         limit: usize,
     ) -> BoxFuture<'_, Result<Vec<(Subscription, DeadLetter)>>> {
         self.page = self.unread.by_ref().take(limit).collect();
-        let letters = self.page.iter().map(|dead| (dead.subscription, dead.letter()));
+        let letters = self
+            .page
+            .iter()
+            .map(|dead| (dead.subscription, dead.letter()));
         Box::pin(ready(Ok(letters.collect())))
     }
 

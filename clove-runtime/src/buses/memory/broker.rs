@@ -22,8 +22,10 @@ pub(super) struct Broker {
 impl Broker {
     /// The subscription's queue, which takes no messages until a source joins it.
     pub(super) fn declare(&mut self, subscription: &Subscription) -> usize {
-        let existing =
-            self.queues.iter().position(|queue| queue.subscription.is_same(subscription));
+        let existing = self
+            .queues
+            .iter()
+            .position(|queue| queue.subscription.is_same(subscription));
         existing.unwrap_or_else(|| {
             self.queues.push(Queue::new(*subscription));
             self.queues.len() - 1
@@ -39,7 +41,9 @@ impl Broker {
 
     /// The subscription's queue, if a consumer is reading it.
     pub(super) fn queue_of(&self, subscription: &Subscription) -> Option<usize> {
-        self.queues.iter().position(|it| it.members > 0 && it.subscription.is_same(subscription))
+        self.queues
+            .iter()
+            .position(|it| it.members > 0 && it.subscription.is_same(subscription))
     }
 
     pub(super) fn leave(&mut self, index: usize) {
@@ -71,8 +75,11 @@ impl Broker {
         for (position, &index) in (1..).zip(route) {
             let queue = &mut self.queues[index];
             // The first clone of a body allocates, and most channels have one subscription.
-            let body =
-                if position == route.len() { std::mem::take(&mut body) } else { body.clone() };
+            let body = if position == route.len() {
+                std::mem::take(&mut body)
+            } else {
+                body.clone()
+            };
             let mut message = Message::new(&queue.subscription, body)
                 .with_channel(outgoing.channel())
                 .with_id(Some(id))

@@ -44,8 +44,15 @@ impl MemoryBus {
     pub fn new() -> Self {
         Self {
             shared: Arc::default(),
-            capabilities: Capabilities { retries: Retries::Delayed, patterns: true },
-            features: Features::default().delays(true).lock(true).ordering(true).pause(true),
+            capabilities: Capabilities {
+                retries: Retries::Delayed,
+                patterns: true,
+            },
+            features: Features::default()
+                .delays(true)
+                .lock(true)
+                .ordering(true)
+                .pause(true),
             capacity: 65_536,
             publish_timeout: Duration::from_secs(5),
         }
@@ -114,7 +121,10 @@ impl MemoryBus {
 
     /// Takes the message out of `slot`, or names the subscription whose queue is full.
     fn offer(&self, slot: &mut Option<Outgoing>) -> Result<(), &'static str> {
-        self.shared.broker.lock().offer(slot, self.capacity, in_handler)
+        self.shared
+            .broker
+            .lock()
+            .offer(slot, self.capacity, in_handler)
     }
 
     #[cold]
@@ -126,7 +136,9 @@ impl MemoryBus {
         let waiting = async {
             loop {
                 let room = self.shared.has_room.notified();
-                let Err(subscription) = self.offer(&mut slot) else { return };
+                let Err(subscription) = self.offer(&mut slot) else {
+                    return;
+                };
                 full = subscription;
                 room.await;
             }
@@ -155,8 +167,10 @@ impl Bus for MemoryBus {
     }
 
     fn features(&self) -> Features {
-        let mut features =
-            self.features.clone().admin(admin::MemoryAdmin(Arc::clone(&self.shared)));
+        let mut features = self
+            .features
+            .clone()
+            .admin(admin::MemoryAdmin(Arc::clone(&self.shared)));
         if self.capabilities.retries != Retries::Delayed {
             features = features.delays(false);
         }

@@ -48,7 +48,10 @@ impl Queue {
     pub(super) fn leave(&mut self) {
         self.members -= 1;
         if self.members == 0 {
-            *self = Self { signals: Arc::clone(&self.signals), ..Self::new(self.subscription) };
+            *self = Self {
+                signals: Arc::clone(&self.signals),
+                ..Self::new(self.subscription)
+            };
         }
     }
 
@@ -85,8 +88,13 @@ impl Queue {
 
     /// Due retries go first, so that a long queue does not stretch their delay.
     pub(super) fn take(&mut self, now: Instant) -> Option<Message> {
-        let due = self.delayed.first_entry().filter(|entry| entry.key().0 <= now);
-        let message = due.map(|entry| entry.remove()).or_else(|| self.ready.pop_front())?;
+        let due = self
+            .delayed
+            .first_entry()
+            .filter(|entry| entry.key().0 <= now);
+        let message = due
+            .map(|entry| entry.remove())
+            .or_else(|| self.ready.pop_front())?;
         self.bytes -= message.size();
         Some(message)
     }

@@ -84,7 +84,8 @@ impl Records {
     pub(super) fn add_published(&mut self, message: Option<Outgoing>, length: usize) {
         let Some(message) = message else { return };
         let forget = |(_, length)| drop(self.bodies.drain(..length));
-        self.published.push(length + message.metadata_len(), (message, length), forget);
+        self.published
+            .push(length + message.metadata_len(), (message, length), forget);
     }
 
     pub(super) fn add_dead(
@@ -108,7 +109,10 @@ impl Records {
 
     /// Returns whether it was still there.
     pub(super) fn remove_dead(&mut self, serial: u64) -> bool {
-        let index = self.dead.items.binary_search_by_key(&serial, |(_, dead)| dead.serial);
+        let index = self
+            .dead
+            .items
+            .binary_search_by_key(&serial, |(_, dead)| dead.serial);
         let Some((size, _)) = index.ok().and_then(|index| self.dead.items.remove(index)) else {
             return false;
         };
@@ -148,7 +152,12 @@ struct Ring<T> {
 
 impl<T> Ring<T> {
     fn new(max_items: usize, max_bytes: usize) -> Self {
-        Self { items: VecDeque::new(), bytes: 0, max_items, max_bytes }
+        Self {
+            items: VecDeque::new(),
+            bytes: 0,
+            max_items,
+            max_bytes,
+        }
     }
 
     fn push(&mut self, size: usize, item: T, mut forget: impl FnMut(T)) {

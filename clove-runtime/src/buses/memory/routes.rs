@@ -17,10 +17,18 @@ pub(super) struct Routes {
     route: Vec<usize>,
 }
 
-fn fixed_prefix(&Subscription { channel, pattern, .. }: &Subscription) -> &'static str {
-    let fixed =
-        channel.split('.').take_while(|segment| !pattern || !matches!(*segment, "*" | "#" | ">"));
-    &channel[..fixed.map(|segment| segment.len() + 1).sum::<usize>().saturating_sub(1)]
+fn fixed_prefix(
+    &Subscription {
+        channel, pattern, ..
+    }: &Subscription,
+) -> &'static str {
+    let fixed = channel
+        .split('.')
+        .take_while(|segment| !pattern || !matches!(*segment, "*" | "#" | ">"));
+    &channel[..fixed
+        .map(|segment| segment.len() + 1)
+        .sum::<usize>()
+        .saturating_sub(1)]
 }
 
 impl Routes {
@@ -30,8 +38,15 @@ impl Routes {
         }
         let by_prefix = self.by_prefix.get_or_insert_with(|| {
             let mut by_prefix = HashMap::<_, Vec<_>>::new();
-            for (index, queue) in queues.iter().enumerate().filter(|(_, queue)| queue.members > 0) {
-                by_prefix.entry(fixed_prefix(&queue.subscription)).or_default().push(index);
+            for (index, queue) in queues
+                .iter()
+                .enumerate()
+                .filter(|(_, queue)| queue.members > 0)
+            {
+                by_prefix
+                    .entry(fixed_prefix(&queue.subscription))
+                    .or_default()
+                    .push(index);
             }
             by_prefix
         });
@@ -40,13 +55,22 @@ impl Routes {
             .map(|(dot, _)| dot)
             .chain([channel.len()])
             .filter(|&end| end > 0);
-        let candidates =
-            [0].into_iter().chain(ends).filter_map(|end| by_prefix.get(&channel[..end])).flatten();
+        let candidates = [0]
+            .into_iter()
+            .chain(ends)
+            .filter_map(|end| by_prefix.get(&channel[..end]))
+            .flatten();
         self.route.clear();
-        self.route.extend(candidates.filter(|&&index| match queues[index].subscription {
-            Subscription { pattern: true, channel: pattern, .. } => topic_matches(pattern, channel),
-            literal => literal.channel == channel,
-        }));
+        self.route.extend(
+            candidates.filter(|&&index| match queues[index].subscription {
+                Subscription {
+                    pattern: true,
+                    channel: pattern,
+                    ..
+                } => topic_matches(pattern, channel),
+                literal => literal.channel == channel,
+            }),
+        );
         self.latest = Some(channel.into());
         &self.route
     }
@@ -70,12 +94,18 @@ mod tests {
         for _ in 0..500 {
             let channel = noise(&mut rng, "aa..*", 1..6);
             let wants = |it: Subscription| {
-                if it.pattern { topic_matches(it.channel, &channel) } else { it.channel == channel }
+                if it.pattern {
+                    topic_matches(it.channel, &channel)
+                } else {
+                    it.channel == channel
+                }
             };
             let mut found = routes.of(&channel, &queues).to_vec();
             found.sort_unstable();
             assert!(
-                found.into_iter().eq((0..300).filter(|&index| wants(queues[index].subscription))),
+                found
+                    .into_iter()
+                    .eq((0..300).filter(|&index| wants(queues[index].subscription))),
                 "{channel}"
             );
         }

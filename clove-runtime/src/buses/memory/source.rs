@@ -29,7 +29,13 @@ impl MemorySource {
         let index = broker.join(subscription);
         let signals = Arc::clone(&broker.queues[index].signals);
         drop(broker);
-        Self { shared, index, signals, delays, lock: Mutex::default() }
+        Self {
+            shared,
+            index,
+            signals,
+            delays,
+            lock: Mutex::default(),
+        }
     }
 
     fn queue<T>(&self, work: impl FnOnce(&mut Queue) -> T) -> T {
@@ -52,7 +58,10 @@ impl MemorySource {
                 // Under the queue's lock, so that a drain finds each message in one place or the other.
                 let now = Instant::now();
                 let messages = std::iter::from_fn(|| queue.take(now)).take(room);
-                inbox.push(messages.map(|message| Delivery { message, receipt: () }));
+                inbox.push(messages.map(|message| Delivery {
+                    message,
+                    receipt: (),
+                }));
                 (queue.ready.is_empty(), queue.next_due())
             });
             self.shared.has_room.notify_waiters();
@@ -99,7 +108,9 @@ impl Source for MemorySource {
     async fn reject(&self, delivery: &Delivery<()>, reason: &str, failures: u32) -> Result<()> {
         let mut broker = self.shared.broker.lock();
         let subscription = broker.queues[self.index].subscription;
-        broker.records.add_dead(subscription, &delivery.message, reason, failures);
+        broker
+            .records
+            .add_dead(subscription, &delivery.message, reason, failures);
         Ok(())
     }
 
@@ -131,8 +142,9 @@ impl Source for MemorySource {
 
     fn backlog(&self, due_by: Option<Instant>) -> usize {
         self.queue(|queue| {
-            let delayed = due_by
-                .map_or(queue.delayed.len(), |by| queue.delayed.range(..(by, u64::MAX)).count());
+            let delayed = due_by.map_or(queue.delayed.len(), |by| {
+                queue.delayed.range(..(by, u64::MAX)).count()
+            });
             queue.ready.len() + delayed
         })
     }

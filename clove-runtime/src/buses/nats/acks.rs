@@ -21,7 +21,13 @@ pub(super) fn delayed_nak(delay: Duration) -> Bytes {
 
 /// Sends the same kind of ack for each of one consumer's deliveries.
 pub(super) async fn send_all(api: &Api, subjects: Vec<Subject>, kind: Bytes) -> Result<()> {
-    send(api, subjects.into_iter().map(move |subject| (subject, kind.clone()))).await
+    send(
+        api,
+        subjects
+            .into_iter()
+            .map(move |subject| (subject, kind.clone())),
+    )
+    .await
 }
 
 /// A consumer takes its acks in order, so its answer to the last confirms all.
@@ -29,23 +35,32 @@ pub(super) async fn send(
     api: &Api,
     mut acks: impl DoubleEndedIterator<Item = (Subject, Bytes)>,
 ) -> Result<()> {
-    let Some((last_subject, last)) = acks.next_back() else { return Ok(()) };
+    let Some((last_subject, last)) = acks.next_back() else {
+        return Ok(());
+    };
     let deadline = api.deadline();
     let connections = api.connections();
     let sending = async {
         for (subject, ack) in acks {
-            api.client().publish(subject, ack).await.map_err(error::client_closed)?;
+            api.client()
+                .publish(subject, ack)
+                .await
+                .map_err(error::client_closed)?;
         }
         Result::<_>::Ok(())
     };
     with_timeout(api.timeout(), sending).await?;
-    let answer = api.request(last_subject.clone(), Request::new().payload(last), deadline).await;
+    let answer = api
+        .request(last_subject.clone(), Request::new().payload(last), deadline)
+        .await;
     api.check_same_connection(connections)?;
     match answer {
         // A consumer that is gone waits for no ack. One that is electing a leader must be told again.
         Err(error) if error::kind(&error) == BrokerErrorKind::NotSent => {
             let consumer = tokens(&last_subject).take(2).collect::<Vec<_>>().join(".");
-            let info = api.find::<IgnoredAny>(&format!("CONSUMER.INFO.{consumer}"), None).await?;
+            let info = api
+                .find::<IgnoredAny>(&format!("CONSUMER.INFO.{consumer}"), None)
+                .await?;
             if info.is_some() { Err(error) } else { Ok(()) }
         }
         answer => answer.map(drop),
@@ -79,7 +94,10 @@ impl Metadata {
 
 /// An ack subject's tokens, from the stream's name on.
 fn tokens(subject: &str) -> impl Iterator<Item = &str> {
-    let tokens = subject.strip_prefix("$JS.ACK.").unwrap_or_default().split('.');
+    let tokens = subject
+        .strip_prefix("$JS.ACK.")
+        .unwrap_or_default()
+        .split('.');
     let skipped = if tokens.clone().count() == 7 { 0 } else { 2 };
     tokens.skip(skipped)
 }
@@ -97,7 +115,10 @@ mod tests {
             stored: Duration::from_nanos(99),
         };
         assert_eq!(Metadata::parse("$JS.ACK.s.c.2.7.5.99.0"), Some(expected));
-        assert_eq!(Metadata::parse("$JS.ACK._.hash.s.c.2.7.5.99.0.token"), Some(expected));
+        assert_eq!(
+            Metadata::parse("$JS.ACK._.hash.s.c.2.7.5.99.0.token"),
+            Some(expected)
+        );
         assert_eq!(Metadata::parse("$JS.ACK.s.c.2"), None);
     }
 }

@@ -30,7 +30,11 @@ impl Admin for JetStreamAdmin {
             };
             let mut counts = Counts::default();
             for lane in LANES {
-                let stream = if lane == Lane::Main { &main_stream } else { RETRY_STREAM };
+                let stream = if lane == Lane::Main {
+                    &main_stream
+                } else {
+                    RETRY_STREAM
+                };
                 match ConsumerInfo::fetch(api, stream, &names.consumer(lane)).await? {
                     None if lane == Lane::Main => return Ok(Counts::absent()),
                     None => {}
@@ -60,7 +64,14 @@ impl Admin for JetStreamAdmin {
             let last = stream.map_or(0, |stream| stream.state.last_seq);
             let cursors = subscriptions.iter().map(|subscription| {
                 let names = Names::new(self.0.options(), subscription);
-                Box::new(Letters { api, subscription, names, next: 1, last, page: Vec::new() }) as _
+                Box::new(Letters {
+                    api,
+                    subscription,
+                    names,
+                    next: 1,
+                    last,
+                    page: Vec::new(),
+                }) as _
             });
             Ok(cursors.collect())
         })
@@ -116,7 +127,9 @@ struct Letter {
 impl Letters<'_> {
     /// Requests the next letter from each of several sequences at once.
     async fn fetch(&self, limit: usize) -> Result<Vec<Stored>> {
-        let limit = limit.min(PAGE_BYTES / self.api.client().max_payload().max(1)).max(1);
+        let limit = limit
+            .min(PAGE_BYTES / self.api.client().max_payload().max(1))
+            .max(1);
         let subject = self.names.dead();
         let lookups = (self.next..=self.last)
             .take(limit)
@@ -130,7 +143,14 @@ impl Letters<'_> {
     async fn redrive_one(&self, letter: &Letter) -> Result<()> {
         let subject = self.names.subject(Lane::Retry);
         let headers = envelope::copy(&letter.message, letter.message.headers());
-        store::copy(self.api, &subject, headers, &letter.body, &letter.redrive_id).await?;
+        store::copy(
+            self.api,
+            &subject,
+            headers,
+            &letter.body,
+            &letter.redrive_id,
+        )
+        .await?;
         store::delete(self.api, DEAD_STREAM, letter.sequence).await
     }
 
@@ -151,14 +171,26 @@ impl Cursor for Letters<'_> {
         Box::pin(async move {
             self.page.clear();
             let mut letters = Vec::new();
-            for Stored { sequence, time, header_block, body, .. } in self.fetch(limit).await? {
+            for Stored {
+                sequence,
+                time,
+                header_block,
+                body,
+                ..
+            } in self.fetch(limit).await?
+            {
                 let (headers, _) = wire::decode_raw(&header_block);
                 let body = Body::of_copy(self.api, &headers, body).await?;
                 let message = Message::new(self.subscription, body.bytes.clone());
                 let (letter, message) = envelope::dead_letter(message, headers);
                 letters.push((*self.subscription, letter));
                 let redrive_id = format!("redrive/{sequence}/{time}");
-                self.page.push(Letter { sequence, redrive_id, message, body });
+                self.page.push(Letter {
+                    sequence,
+                    redrive_id,
+                    message,
+                    body,
+                });
                 self.next = sequence + 1;
             }
             Ok(letters)

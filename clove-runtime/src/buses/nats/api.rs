@@ -38,7 +38,13 @@ impl Api {
         let prefix = domain.map_or("$JS.API".to_owned(), |domain| format!("$JS.{domain}.API"));
         let can_deduplicate =
             client.server_info().cluster.is_none() || client.is_server_compatible(2, 10, 14);
-        Self { client, prefix, timeout, can_deduplicate, probing: Arc::default() }
+        Self {
+            client,
+            prefix,
+            timeout,
+            can_deduplicate,
+            probing: Arc::default(),
+        }
     }
 
     pub(super) fn client(&self) -> &Client {
@@ -92,7 +98,11 @@ impl Api {
         let body = Bytes::from(body.map(|body| body.to_string()).unwrap_or_default());
         let deadline = self.deadline();
         let send = || {
-            self.request(subject.as_str().into(), Request::new().payload(body.clone()), deadline)
+            self.request(
+                subject.as_str().into(),
+                Request::new().payload(body.clone()),
+                deadline,
+            )
         };
         let is_query = matches!(operation.split('.').nth(1), None | Some("INFO" | "NAMES"));
         let mut requests = FuturesUnordered::from_iter([send()]);
@@ -115,7 +125,9 @@ impl Api {
 
     /// Like `call`, for a reply that says only whether it worked.
     pub(super) async fn command(&self, operation: &str, body: Value) -> Result<()> {
-        self.call::<IgnoredAny>(operation, Some(body)).await.map(drop)
+        self.call::<IgnoredAny>(operation, Some(body))
+            .await
+            .map(drop)
     }
 
     /// Like `call`, with `None` for what does not exist.
@@ -151,7 +163,11 @@ impl Api {
         // NATS 2.10 answers as for a duplicate, with no sequence, where later releases refuse.
         if stored.seq == 0 {
             let description = "an earlier write with this id was not stored".to_owned();
-            let refusal = Refusal { code: 409, err_code: error::ID_IN_PROCESS, description };
+            let refusal = Refusal {
+                code: 409,
+                err_code: error::ID_IN_PROCESS,
+                description,
+            };
             return Err(refusal.into_error());
         }
         Ok(stored.seq)
@@ -193,12 +209,17 @@ impl Api {
         if connections != self.connections() || self.check_connected().is_err() {
             return;
         }
-        let Ok(probing) = Arc::clone(&self.probing).try_lock_owned() else { return };
+        let Ok(probing) = Arc::clone(&self.probing).try_lock_owned() else {
+            return;
+        };
         let client = self.client.clone();
         let limit = self.timeout;
         tokio::spawn(async move {
             // The server itself answers at once that nobody listens there.
-            if timeout(limit / 2, client.request(client.new_inbox(), Bytes::new())).await.is_err() {
+            if timeout(limit / 2, client.request(client.new_inbox(), Bytes::new()))
+                .await
+                .is_err()
+            {
                 let _ = timeout(limit, client.force_reconnect()).await;
             }
             drop(probing);

@@ -36,9 +36,14 @@ impl Options {
 
     fn check(&self) -> Result<()> {
         if self.max_deliveries == 0 || self.replicas == Some(0) {
-            return Err(invalid("`max_deliveries` and `replicas` must be at least 1"));
+            return Err(invalid(
+                "`max_deliveries` and `replicas` must be at least 1",
+            ));
         }
-        check_durations(&[("ack_wait", self.ack_wait), ("command_timeout", self.timeout)])
+        check_durations(&[
+            ("ack_wait", self.ack_wait),
+            ("command_timeout", self.timeout),
+        ])
     }
 }
 

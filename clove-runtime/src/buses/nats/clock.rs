@@ -37,14 +37,20 @@ impl ServerClock {
     /// Whether it needs a fresh reading to time this message. One that seems to come from the past
     /// may have waited, or the clock may have stepped back.
     pub(super) fn is_in_doubt(&self, sequence: u64, stored: Duration) -> bool {
-        self.0.lock().is_none_or(|last| sequence > last.sequence && stored + MAX_LAG < last.now())
+        self.0
+            .lock()
+            .is_none_or(|last| sequence > last.sequence && stored + MAX_LAG < last.now())
     }
 
     /// Takes the time from a message, if it is the latest so far.
     pub(super) fn observe(&self, sequence: u64, stored: Duration) {
         let mut last = self.0.lock();
         if last.is_none_or(|last| sequence > last.sequence) {
-            *last = Some(Reading { sequence, stored, seen_at: Instant::now() });
+            *last = Some(Reading {
+                sequence,
+                stored,
+                seen_at: Instant::now(),
+            });
         }
     }
 }

@@ -35,7 +35,8 @@ pub(super) struct Sequence {
 
 impl ConsumerInfo {
     pub(super) async fn fetch(api: &Api, stream: &str, name: &str) -> Result<Option<Self>> {
-        api.find(&format!("CONSUMER.INFO.{stream}.{name}"), None).await
+        api.find(&format!("CONSUMER.INFO.{stream}.{name}"), None)
+            .await
     }
 
     /// All of a stream's consumers, whoever made them.
@@ -51,10 +52,14 @@ impl ConsumerInfo {
         let mut consumers = Vec::new();
         loop {
             let request = json!({ "offset": consumers.len() });
-            let page: Page = api.call(&format!("CONSUMER.LIST.{stream}"), Some(request)).await?;
+            let page: Page = api
+                .call(&format!("CONSUMER.LIST.{stream}"), Some(request))
+                .await?;
             let listed = page.consumers.unwrap_or_default();
             if !page.missing.is_empty() || (listed.is_empty() && consumers.len() < page.total) {
-                return Err(error::unavailable(format!("a consumer on {stream:?} has no leader")));
+                return Err(error::unavailable(format!(
+                    "a consumer on {stream:?} has no leader"
+                )));
             }
             consumers.extend(listed);
             if consumers.len() >= page.total {
@@ -69,8 +74,17 @@ impl ConsumerInfo {
 
     /// An ack subject for a message that was delivered elsewhere. The server goes by the stream's sequence.
     pub(super) fn ack_subject(&self, sequence: u64) -> Subject {
-        let Self { stream_name, name, delivered, .. } = self;
-        format!("$JS.ACK.{stream_name}.{name}.1.{sequence}.{}.0.0", delivered.consumer_seq).into()
+        let Self {
+            stream_name,
+            name,
+            delivered,
+            ..
+        } = self;
+        format!(
+            "$JS.ACK.{stream_name}.{name}.1.{sequence}.{}.0.0",
+            delivered.consumer_seq
+        )
+        .into()
     }
 
     /// The subjects that it reads.
@@ -106,7 +120,11 @@ pub(super) struct Consumers<'a> {
 
 impl<'a> Consumers<'a> {
     pub(super) fn new(streams: &'a Streams, names: &'a Names) -> Self {
-        Self { api: streams.api(), options: streams.options(), names }
+        Self {
+            api: streams.api(),
+            options: streams.options(),
+            names,
+        }
     }
 
     /// The lane's consumer, checked. `None` if Clove is to create it.
@@ -190,8 +208,9 @@ impl<'a> Consumers<'a> {
         if let Some(existing) = self.existing(stream, lane).await? {
             return Ok(existing);
         }
-        let error =
-            error.context(format_args!("the consumer {name:?} cannot be created on {stream:?}"));
+        let error = error.context(format_args!(
+            "the consumer {name:?} cannot be created on {stream:?}"
+        ));
         let fix = match error::code(&error) {
             Some(error::MAX_CONSUMERS) => {
                 "Raise `max_consumers` for the stream or the account: each subscription needs one \
@@ -210,7 +229,10 @@ impl<'a> Consumers<'a> {
         config["ack_wait"] = (self.options.ack_wait.as_nanos() as u64).into();
         let request = Some(json!({ "stream_name": stream, "config": config }));
         let name = self.names.consumer(lane);
-        let operation = format!("CONSUMER.CREATE.{stream}.{name}.{}", self.names.subject(lane));
+        let operation = format!(
+            "CONSUMER.CREATE.{stream}.{name}.{}",
+            self.names.subject(lane)
+        );
         let answer = self.api.call(&operation, request.clone()).await;
         if !is_silence(&answer) {
             return answer;
@@ -218,10 +240,16 @@ impl<'a> Consumers<'a> {
         // A user may be permitted only the older subject, and the server then says nothing.
         let operation = format!("CONSUMER.DURABLE.CREATE.{stream}.{name}");
         let older_answer = self.api.call(&operation, request).await;
-        if is_silence(&older_answer) { answer } else { older_answer }
+        if is_silence(&older_answer) {
+            answer
+        } else {
+            older_answer
+        }
     }
 }
 
 fn is_silence(answer: &Result<ConsumerInfo>) -> bool {
-    answer.as_ref().is_err_and(|error| error::kind(error) == BrokerErrorKind::Unknown)
+    answer
+        .as_ref()
+        .is_err_and(|error| error::kind(error) == BrokerErrorKind::Unknown)
 }

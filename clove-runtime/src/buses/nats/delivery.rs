@@ -41,12 +41,28 @@ pub(super) struct Batch {
 impl Batch {
     pub(super) async fn read(topology: &Topology, lane: Lane, messages: Vec<Received>) -> Self {
         let deliveries = Vec::with_capacity(messages.len());
-        let mut batch =
-            Self { deliveries, delayed: Vec::new(), without_body: Vec::new(), outcome: Ok(()) };
+        let mut batch = Self {
+            deliveries,
+            delayed: Vec::new(),
+            without_body: Vec::new(),
+            outcome: Ok(()),
+        };
         let mut unread = Vec::new();
-        for Received { subject, ack_subject, metadata, headers, body } in messages {
-            let mut receipt =
-                Receipt { lane, ack_subject, metadata, body_kept_at: None, is_postponed: false };
+        for Received {
+            subject,
+            ack_subject,
+            metadata,
+            headers,
+            body,
+        } in messages
+        {
+            let mut receipt = Receipt {
+                lane,
+                ack_subject,
+                metadata,
+                body_kept_at: None,
+                is_postponed: false,
+            };
             if lane == Lane::Main {
                 let delay = wire::delay(&headers);
                 receipt.is_postponed = delay.is_some();
@@ -103,11 +119,19 @@ pub(super) fn original(
     // With the time, an id is not used again when a stream is made again.
     let id = smol_str::format_smolstr!("{stored}-{}", metadata.sequence);
     let message = Message::new(topology.subscription(), body)
-        .with_channel(subject.strip_prefix(&topology.options().prefix).unwrap_or(subject))
+        .with_channel(
+            subject
+                .strip_prefix(&topology.options().prefix)
+                .unwrap_or(subject),
+        )
         .with_id(Some(&id))
         .with_timestamp(Some(SystemTime::UNIX_EPOCH + Duration::from_millis(stored)))
         .with_delivery_count(metadata.deliveries);
-    if headers.is_empty() { message } else { envelope::restore(message, headers, false) }
+    if headers.is_empty() {
+        message
+    } else {
+        envelope::restore(message, headers, false)
+    }
 }
 
 /// Writes a copy to `subject`, and once that is confirmed acks the original.
@@ -117,8 +141,17 @@ pub(super) async fn move_to(
     delivery: &Delivery<Receipt>,
     headers: Headers,
 ) -> Result<()> {
-    let Receipt { lane, metadata, ack_subject, body_kept_at, .. } = &delivery.receipt;
-    let body = Body { bytes: delivery.message.body().clone(), kept_at: *body_kept_at };
+    let Receipt {
+        lane,
+        metadata,
+        ack_subject,
+        body_kept_at,
+        ..
+    } = &delivery.receipt;
+    let body = Body {
+        bytes: delivery.message.body().clone(),
+        kept_at: *body_kept_at,
+    };
     let id = copy_id(subject, *lane, *metadata);
     if let Err(error) = store::copy(topology.api(), subject, headers, &body, &id).await {
         topology.redeclare_soon();
@@ -129,5 +162,9 @@ pub(super) async fn move_to(
 
 /// The same for every attempt to copy one stored message to `subject`.
 pub(super) fn copy_id(subject: &str, from: Lane, metadata: Metadata) -> String {
-    format!("{subject}/{from:?}/{}/{}", metadata.sequence, metadata.stored.as_nanos())
+    format!(
+        "{subject}/{from:?}/{}/{}",
+        metadata.sequence,
+        metadata.stored.as_nanos()
+    )
 }

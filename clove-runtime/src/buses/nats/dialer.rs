@@ -31,10 +31,15 @@ impl Dialer {
             )
         })?;
         let is_secure = servers.iter().any(ServerAddr::tls_required);
-        let tls = Tls::for_url(tls, is_secure, "tls").map_err(invalid)?.unwrap_or_default();
+        let tls = Tls::for_url(tls, is_secure, "tls")
+            .map_err(invalid)?
+            .unwrap_or_default();
         let decode = |text| percent_decode_str(text).decode_utf8_lossy().into_owned();
         Ok(Self {
-            servers: servers.iter().map(without_credentials).collect::<Result<_>>()?,
+            servers: servers
+                .iter()
+                .map(without_credentials)
+                .collect::<Result<_>>()?,
             user: servers[0].username().map(decode),
             password: servers[0].password().map(decode),
             is_secure,
@@ -61,12 +66,14 @@ impl Dialer {
             .connection_timeout(self.timeout)
             .reconnect_delay_callback(reconnect_delay)
             .connect(self.servers.clone());
-        with_timeout(self.timeout, Box::pin(connecting)).await.map_err(|cause| {
-            let kind = cause.find().map_or(BrokerErrorKind::Unknown, classify);
-            let first = &self.servers[0];
-            let text = format!("cannot reach NATS at {}:{}", first.host(), first.port());
-            BrokerError::new(kind, text).with_source(cause).into()
-        })
+        with_timeout(self.timeout, Box::pin(connecting))
+            .await
+            .map_err(|cause| {
+                let kind = cause.find().map_or(BrokerErrorKind::Unknown, classify);
+                let first = &self.servers[0];
+                let text = format!("cannot reach NATS at {}:{}", first.host(), first.port());
+                BrokerError::new(kind, text).with_source(cause).into()
+            })
     }
 }
 

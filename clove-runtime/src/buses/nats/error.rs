@@ -34,7 +34,9 @@ pub(super) struct Refusal {
 
 impl Refusal {
     pub(super) fn into_error(self) -> Error {
-        BrokerError::refused("JetStream refused").with_source(self).into()
+        BrokerError::refused("JetStream refused")
+            .with_source(self)
+            .into()
     }
 }
 
@@ -52,7 +54,9 @@ pub(super) fn code(error: &Error) -> Option<u16> {
 }
 
 pub(super) fn kind(error: &Error) -> BrokerErrorKind {
-    error.find().map_or(BrokerErrorKind::Unknown, BrokerError::kind)
+    error
+        .find()
+        .map_or(BrokerErrorKind::Unknown, BrokerError::kind)
 }
 
 /// Whether the request had no effect, and may work in a moment.
@@ -63,7 +67,9 @@ pub(super) fn is_transient(error: &Error) -> bool {
 
 /// Adds the fix to an error's text.
 pub(super) fn with_fix(error: Error, fix: &str) -> Error {
-    BrokerError::new(kind(&error), format_args!("{error}. {fix}")).with_source(error).into()
+    BrokerError::new(kind(&error), format_args!("{error}. {fix}"))
+        .with_source(error)
+        .into()
 }
 
 pub(super) fn to_broker_error(error: Error) -> BrokerError {
@@ -82,5 +88,7 @@ pub(super) fn unavailable(text: impl fmt::Display) -> Error {
 
 /// For a command that the client did not take.
 pub(super) fn client_closed(cause: impl Into<Error>) -> Error {
-    BrokerError::not_sent("the connection to NATS is closed").with_source(cause).into()
+    BrokerError::not_sent("the connection to NATS is closed")
+        .with_source(cause)
+        .into()
 }

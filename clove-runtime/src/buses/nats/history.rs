@@ -60,7 +60,10 @@ impl<'a> History<'a> {
         subscription: &Subscription,
     ) -> Result<()> {
         let names = Names::new(self.streams.options(), subscription);
-        if Consumers::new(self.streams, &names).existing(stream.name(), Lane::Main).await?.is_some()
+        if Consumers::new(self.streams, &names)
+            .existing(stream.name(), Lane::Main)
+            .await?
+            .is_some()
         {
             return Ok(());
         }
@@ -69,8 +72,11 @@ impl<'a> History<'a> {
         }
         let _turn = self.turn.lock().await;
         let consumers = ConsumerInfo::list(self.streams.api(), stream.name()).await?;
-        let exists =
-            |names: &Names| consumers.iter().any(|it| it.name == names.consumer(Lane::Main));
+        let exists = |names: &Names| {
+            consumers
+                .iter()
+                .any(|it| it.name == names.consumer(Lane::Main))
+        };
         if exists(&names) {
             return Ok(());
         }
@@ -93,15 +99,23 @@ impl<'a> History<'a> {
 
     async fn create_first(&self, names: &Names, application: &str, taken: &[String]) -> Result<()> {
         let stream = self.streams.find_or_create(&names.filter).await?;
-        let mut claim = Claim { application: application.to_owned(), ..Claim::default() };
+        let mut claim = Claim {
+            application: application.to_owned(),
+            ..Claim::default()
+        };
         let mut start = Start::After(0);
-        let taken: Vec<_> =
-            taken.iter().filter(|it| subjects::overlap(it, &names.filter)).cloned().collect();
+        let taken: Vec<_> = taken
+            .iter()
+            .filter(|it| subjects::overlap(it, &names.filter))
+            .cloned()
+            .collect();
         if !taken.is_empty() && !self.streams.options().start_at_earliest {
             let counted =
                 StreamInfo::fetch_counting(self.streams.api(), stream.name(), &names.filter)
                     .await?;
-            let state = counted.ok_or_else(|| error::unavailable("the stream was deleted"))?.state;
+            let state = counted
+                .ok_or_else(|| error::unavailable("the stream was deleted"))?
+                .state;
             let (skipped, kept): (Vec<_>, Vec<_>) = state
                 .subjects
                 .iter()
@@ -140,7 +154,10 @@ impl<'a> History<'a> {
         Consumers::new(self.streams, names)
             .create(stream.name(), Lane::Main, Start::New, "")
             .await?;
-        log_skipped(names, counted.map_or(0, |it| it.state.subjects.values().sum()));
+        log_skipped(
+            names,
+            counted.map_or(0, |it| it.state.subjects.values().sum()),
+        );
         Ok(())
     }
 
@@ -152,10 +169,11 @@ impl<'a> History<'a> {
             .map(|it| Names::new(self.streams.options(), it))
             .collect();
         let mut found = vec![Names::new(self.streams.options(), subscription)];
-        while let Some(index) = others
-            .iter()
-            .position(|other| found.iter().any(|it| subjects::overlap(&it.filter, &other.filter)))
-        {
+        while let Some(index) = others.iter().position(|other| {
+            found
+                .iter()
+                .any(|it| subjects::overlap(&it.filter, &other.filter))
+        }) {
             found.push(others.remove(index));
         }
         found.split_off(1)
@@ -166,13 +184,18 @@ impl<'a> History<'a> {
 fn application(subscription: &Subscription) -> String {
     let all = subscription.siblings.iter().chain([subscription]);
     let all: std::collections::BTreeSet<_> = all.map(|it| (it.channel, it.name)).collect();
-    let text: String = all.iter().flat_map(|(channel, name)| [channel, " ", name, "\n"]).collect();
+    let text: String = all
+        .iter()
+        .flat_map(|(channel, name)| [channel, " ", name, "\n"])
+        .collect();
     format!("{:016x}", stable_hash(&text))
 }
 
 /// A consumer that is not durable is someone taking a look, and no subscription.
 fn subjects_of_others(consumers: &[ConsumerInfo], application: &str) -> Vec<String> {
-    let durable = consumers.iter().filter(|it| it.config["durable_name"].is_string());
+    let durable = consumers
+        .iter()
+        .filter(|it| it.config["durable_name"].is_string());
     let others = durable.filter(|it| Claim::of(it).application != application);
     let mut filters: Vec<_> = others.flat_map(ConsumerInfo::filters).collect();
     filters.sort();

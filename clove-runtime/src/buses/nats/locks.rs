@@ -29,7 +29,9 @@ pub(super) struct LocalLocks([Mutex<()>; 32]);
 
 impl LocalLocks {
     pub(super) async fn lock(&self, stream: &str) -> MutexGuard<'_, ()> {
-        self.0[stable_hash(stream) as usize % self.0.len()].lock().await
+        self.0[stable_hash(stream) as usize % self.0.len()]
+            .lock()
+            .await
     }
 }
 
@@ -59,7 +61,10 @@ async fn acquire(api: &Api, stream: &str) -> Result<u64> {
     let deadline = api.deadline() + LEASE * 3;
     loop {
         let headers = Some(only_if_free.clone());
-        let error = match api.store(&subject, headers, Bytes::new(), api.deadline()).await {
+        let error = match api
+            .store(&subject, headers, Bytes::new(), api.deadline())
+            .await
+        {
             Ok(sequence) => return Ok(sequence),
             Err(error) => error,
         };

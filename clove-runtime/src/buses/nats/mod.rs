@@ -106,7 +106,12 @@ impl JetStream {
         let trimmer = Trimmer::spawn(api.clone(), options.retention);
         let streams = Arc::new(Streams::new(api, Arc::new(options), trimmer));
         let publisher = Publisher::new(Arc::clone(&streams));
-        Self(Arc::new(Shared { streams, publisher, dialer, consuming: OnceCell::new() }))
+        Self(Arc::new(Shared {
+            streams,
+            publisher,
+            dialer,
+            consuming: OnceCell::new(),
+        }))
     }
 
     async fn connect_for_consuming(&self) -> Result<Arc<Consuming>> {
@@ -130,7 +135,10 @@ impl JetStream {
 impl Bus for JetStream {
     fn capabilities(&self) -> Capabilities {
         reveal(self);
-        Capabilities { retries: Retries::Delayed, patterns: true }
+        Capabilities {
+            retries: Retries::Delayed,
+            patterns: true,
+        }
     }
 
     fn features(&self) -> Features {
@@ -151,8 +159,15 @@ impl Bus for JetStream {
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {
-        let connection = self.0.consuming.get_or_try_init(|| self.connect_for_consuming()).await?;
-        let runtime = connection.thread.as_ref().map(|thread| thread.handle().clone());
+        let connection = self
+            .0
+            .consuming
+            .get_or_try_init(|| self.connect_for_consuming())
+            .await?;
+        let runtime = connection
+            .thread
+            .as_ref()
+            .map(|thread| thread.handle().clone());
         let joining = Box::pin(async {
             let topology = Topology::declare(Arc::clone(connection), subscription).await?;
             Ok(JetStreamSource::new(topology, runtime).await?.boxed())
@@ -164,12 +179,21 @@ impl Bus for JetStream {
     }
 
     fn check(&self, subscription: &Subscription) -> Result<()> {
-        names::subject(self.0.streams.options(), subscription.channel, subscription.pattern)?;
+        names::subject(
+            self.0.streams.options(),
+            subscription.channel,
+            subscription.pattern,
+        )?;
         Ok(())
     }
 
     async fn close(&self) {
-        let Shared { streams, dialer, consuming, .. } = &*self.0;
+        let Shared {
+            streams,
+            dialer,
+            consuming,
+            ..
+        } = &*self.0;
         let _ = tokio::time::timeout(LAST_TRIM, streams.trimmer().trim_if_due()).await;
         if dialer.is_some() {
             let consuming = consuming.get().map(|connection| connection.streams.api());

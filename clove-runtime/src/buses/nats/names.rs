@@ -29,9 +29,21 @@ impl OwnStream {
 }
 
 pub(super) const OWN_STREAMS: [OwnStream; 3] = [
-    OwnStream { name: RETRY_STREAM, root: RETRY_ROOT, retention: "workqueue" },
-    OwnStream { name: DEAD_STREAM, root: DEAD_ROOT, retention: "limits" },
-    OwnStream { name: BODY_STREAM, root: BODY_ROOT, retention: "limits" },
+    OwnStream {
+        name: RETRY_STREAM,
+        root: RETRY_ROOT,
+        retention: "workqueue",
+    },
+    OwnStream {
+        name: DEAD_STREAM,
+        root: DEAD_ROOT,
+        retention: "limits",
+    },
+    OwnStream {
+        name: BODY_STREAM,
+        root: BODY_ROOT,
+        retention: "limits",
+    },
 ];
 
 /// A longer one risks the server's limit on a protocol line, which ends the connection.
@@ -65,13 +77,18 @@ pub(super) fn subject(
         || subject.contains(|c: char| c.is_whitespace() || c.is_control())
     {
         "a subject has no spaces, and no empty token between its dots: rename it"
-    } else if ["$", "_INBOX", "_CLOVE"].iter().any(|reserved| subject.starts_with(reserved)) {
+    } else if ["$", "_INBOX", "_CLOVE"]
+        .iter()
+        .any(|reserved| subject.starts_with(reserved))
+    {
         "subjects that begin with `$`, `_INBOX` or `_CLOVE` are reserved: rename it"
     } else if !is_pattern && subject.split('.').any(is_wildcard) {
         "`*` and `>` are always wildcards there: rename it, or subscribe with `pattern(..)`"
     } else if is_pattern
         && (subject.contains(">.")
-            || subject.split('.').any(|it| !is_wildcard(it) && it.contains(['*', '#', '>'])))
+            || subject
+                .split('.')
+                .any(|it| !is_wildcard(it) && it.contains(['*', '#', '>'])))
     {
         "it would match nothing. A wildcard is a whole token, `*` for one or a final `>` for one or more, and `#` is \
          none: write as in `pattern(\"orders.>\")`"
@@ -80,13 +97,21 @@ pub(super) fn subject(
     } else {
         return Ok(subject);
     };
-    Err(BrokerError::invalid(format_args!("NATS cannot use {subject:.100?}: {problem}")))
+    Err(BrokerError::invalid(format_args!(
+        "NATS cannot use {subject:.100?}: {problem}"
+    )))
 }
 
 /// Letters, digits and `-` as they are, which keeps names legal and readable.
 fn slug(text: &str, length: usize) -> String {
     text.chars()
-        .map(|c| if c.is_ascii_alphanumeric() || c == '-' { c } else { '_' })
+        .map(|c| {
+            if c.is_ascii_alphanumeric() || c == '-' {
+                c
+            } else {
+                '_'
+            }
+        })
         .take(length)
         .collect()
 }
@@ -112,7 +137,11 @@ impl Names {
         // A subject has no spaces, so this is one text for each pair.
         let hash = stable_hash(&format!("{filter} {}", subscription.name));
         Self {
-            base: format!("{}_{}_{hash:016x}", slug(subscription.name, 64), slug(&filter, 40)),
+            base: format!(
+                "{}_{}_{hash:016x}",
+                slug(subscription.name, 64),
+                slug(&filter, 40)
+            ),
             filter,
         }
     }
@@ -165,7 +194,10 @@ mod tests {
             );
             let names = Names::new(&Options::default(), &Subscription::new(owner.0, owner.1));
             for name in LANES.map(|lane| names.consumer(lane)) {
-                assert!(name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'), "{name}");
+                assert!(
+                    name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_'),
+                    "{name}"
+                );
                 assert_eq!(*seen.entry(name.to_lowercase()).or_insert(owner), owner);
             }
         }
@@ -173,8 +205,10 @@ mod tests {
 
     #[test]
     fn stored_names_never_change() {
-        let names =
-            Names::new(&Options::default(), &Subscription::new("orders.created", "billing"));
+        let names = Names::new(
+            &Options::default(),
+            &Subscription::new("orders.created", "billing"),
+        );
         assert_eq!(
             names.subject(Lane::Retry),
             "_CLOVE.retry.billing_orders_created_160cb2a0bc7304a9_retry"

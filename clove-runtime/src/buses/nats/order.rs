@@ -68,8 +68,10 @@ impl Progress {
             if !is_next {
                 return Err(self.mark_broken());
             }
-            stage =
-                Stage::After { delivery: metadata.consumer_sequence, sequence: metadata.sequence };
+            stage = Stage::After {
+                delivery: metadata.consumer_sequence,
+                sequence: metadata.sequence,
+            };
         }
         *self.0.lock() = stage;
         Ok(())
@@ -112,7 +114,11 @@ impl Progress {
             }
             if batch == 1 {
                 let latest = info.delivered.stream_seq;
-                let first = info.ack_floor.stream_seq.max(latest.saturating_sub(BLIND_NAKS)) + 1;
+                let first = info
+                    .ack_floor
+                    .stream_seq
+                    .max(latest.saturating_sub(BLIND_NAKS))
+                    + 1;
                 let missing = (first..=latest).filter(|sequence| !held.contains_key(sequence));
                 let subjects = missing.map(|sequence| info.ack_subject(sequence)).collect();
                 acks::send_all(api, subjects, NAK).await?;
@@ -120,7 +126,9 @@ impl Progress {
             let missing = info.num_ack_pending as usize - held.len();
             let mut messages = Vec::new();
             let pulled = pull.take_available(batch.min(missing), &mut messages).await;
-            let are_all_old = messages.last().is_some_and(|it| it.metadata.sequence <= last_old);
+            let are_all_old = messages
+                .last()
+                .is_some_and(|it| it.metadata.sequence <= last_old);
             held.extend(messages.into_iter().map(|it| (it.metadata.sequence, it)));
             pulled?;
             if are_all_old {
@@ -132,7 +140,10 @@ impl Progress {
             info = topology.info(Lane::Main).await?;
         }
         let sequence = held.keys().next_back().copied().unwrap_or(0);
-        *self.0.lock() = Stage::After { delivery: info.delivered.consumer_seq, sequence };
+        *self.0.lock() = Stage::After {
+            delivery: info.delivered.consumer_seq,
+            sequence,
+        };
         Ok(())
     }
 
@@ -155,7 +166,10 @@ impl Progress {
         // A delayed NAK takes a message out of the line for redelivery, and a plain one puts it last.
         acks::send_all(api, unacked.clone(), acks::delayed_nak(topology.lease())).await?;
         acks::send_all(api, unacked, NAK).await?;
-        *self.0.lock() = Stage::After { delivery: info.delivered.consumer_seq, sequence: 0 };
+        *self.0.lock() = Stage::After {
+            delivery: info.delivered.consumer_seq,
+            sequence: 0,
+        };
         Ok(())
     }
 }

@@ -30,10 +30,16 @@ struct Known {
 
 impl KnownSubjects {
     fn has(&self, subject: &str) -> bool {
-        self.0.lock().get(subjects::first_token(subject)).is_some_and(|known| {
-            known.exact.contains(subject)
-                || known.patterns.iter().any(|it| subjects::covers(it, subject))
-        })
+        self.0
+            .lock()
+            .get(subjects::first_token(subject))
+            .is_some_and(|known| {
+                known.exact.contains(subject)
+                    || known
+                        .patterns
+                        .iter()
+                        .any(|it| subjects::covers(it, subject))
+            })
     }
 
     /// Notes which of a stream's subjects took `subject`.
@@ -42,8 +48,13 @@ impl KnownSubjects {
         if tokens.len() >= MAX_KNOWN_TOKENS {
             tokens.clear();
         }
-        let known = tokens.entry(subjects::first_token(subject).to_owned()).or_default();
-        match stream_subjects.into_iter().find(|it| subjects::covers(it, subject)) {
+        let known = tokens
+            .entry(subjects::first_token(subject).to_owned())
+            .or_default();
+        match stream_subjects
+            .into_iter()
+            .find(|it| subjects::covers(it, subject))
+        {
             Some(pattern) if pattern != subject => known.patterns.push(pattern),
             _ => drop(known.exact.insert(subject.to_owned())),
         }
@@ -63,7 +74,11 @@ pub(super) struct Publisher {
 
 impl Publisher {
     pub(super) fn new(streams: Arc<Streams>) -> Self {
-        Self { streams, known_subjects: KnownSubjects::default(), lookups: LocalLocks::default() }
+        Self {
+            streams,
+            known_subjects: KnownSubjects::default(),
+            lookups: LocalLocks::default(),
+        }
     }
 
     pub(super) async fn publish(&self, message: &Outgoing) -> Result<(), BrokerError> {
@@ -78,11 +93,16 @@ impl Publisher {
                     .map_err(|error| BrokerError::not_sent(&error).with_source(error))?;
             }
             let headers = wire::outgoing(message);
-            let stored = api.store(&subject, headers, message.body().clone(), deadline).await;
+            let stored = api
+                .store(&subject, headers, message.body().clone(), deadline)
+                .await;
             // After a refusal too, since a trim may make room.
             self.streams.trimmer().wake();
             let Err(error) = stored else { return Ok(()) };
-            if matches!(error::kind(&error), BrokerErrorKind::NotSent | BrokerErrorKind::Unknown) {
+            if matches!(
+                error::kind(&error),
+                BrokerErrorKind::NotSent | BrokerErrorKind::Unknown
+            ) {
                 // The stream may have lost the subject, or be gone.
                 self.known_subjects.forget(&subject);
             }

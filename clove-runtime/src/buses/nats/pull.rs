@@ -102,7 +102,9 @@ impl Pull {
         let client = api.client();
         let reply_subject = client.new_inbox();
         let largest_message = client.max_payload() + SUBJECT_BYTES;
-        let subscribing = client.subscribe(reply_subject.clone()).map_err(error::client_closed);
+        let subscribing = client
+            .subscribe(reply_subject.clone())
+            .map_err(error::client_closed);
         let replies = with_timeout(api.timeout(), subscribing).await?;
         Ok(Self {
             api: api.clone(),
@@ -111,7 +113,9 @@ impl Pull {
             reply_subject,
             replies,
             limits,
-            max_bytes: MAX_BYTES.max(largest_message).min(limits.bytes.unwrap_or(usize::MAX)),
+            max_bytes: MAX_BYTES
+                .max(largest_message)
+                .min(limits.bytes.unwrap_or(usize::MAX)),
             message_size: None,
             requested: 0,
             latest_batch: 0,
@@ -124,7 +128,10 @@ impl Pull {
     /// After a `close`. It remembers how large the messages are.
     pub(super) async fn reopen(&mut self) -> Result<()> {
         let fresh = Self::new(&self.api, self.consumer.clone(), self.limits).await?;
-        *self = Self { message_size: self.message_size, ..fresh };
+        *self = Self {
+            message_size: self.message_size,
+            ..fresh
+        };
         Ok(())
     }
 
@@ -140,7 +147,11 @@ impl Pull {
     /// How long a request should wait, for a reader that may have to stop at any time.
     pub(super) fn suitable_wait(&mut self) -> Duration {
         let is_idle = self.active_at.get_or_insert_with(Instant::now).elapsed() > IDLE_AFTER;
-        if is_idle { self.api.timeout() } else { SHORT_WAIT }
+        if is_idle {
+            self.api.timeout()
+        } else {
+            SHORT_WAIT
+        }
     }
 
     /// Requests up to `count` messages, for as long as `wait`.
@@ -149,7 +160,10 @@ impl Pull {
         // releases of NATS 2.9 hold it back for `ack_wait`, and repeat another message.
         let largest = self.api.client().max_payload() + SUBJECT_BYTES;
         let fitting = (self.max_bytes / self.message_size.unwrap_or(largest)).max(1);
-        let batch = count.min(fitting).min(self.limits.batch.unwrap_or(MAX_BATCH)).min(MAX_BATCH);
+        let batch = count
+            .min(fitting)
+            .min(self.limits.batch.unwrap_or(MAX_BATCH))
+            .min(MAX_BATCH);
         let wait = wait.min(self.limits.wait.unwrap_or(wait));
         let request = json!({
             "batch": batch, "max_bytes": self.max_bytes,
@@ -165,7 +179,11 @@ impl Pull {
         self.requested += batch;
         self.latest_batch = batch;
         self.expires_at = self.expires_at.max(Instant::now() + wait);
-        let allowed = if wait.is_zero() { self.api.timeout() } else { wait + GRACE };
+        let allowed = if wait.is_zero() {
+            self.api.timeout()
+        } else {
+            wait + GRACE
+        };
         self.overdue_at = Instant::now() + allowed;
         Ok(())
     }
@@ -190,7 +208,9 @@ impl Pull {
             let unknown_form =
                 || error::invalid("JetStream sent an ack subject of an unknown form");
             messages.push(Received::new(message).ok_or_else(unknown_form)?);
-            let Some(ready) = self.ready_reply() else { return Ok(messages) };
+            let Some(ready) = self.ready_reply() else {
+                return Ok(messages);
+            };
             message = ready;
         }
     }
@@ -225,16 +245,30 @@ impl Pull {
 
     /// An error would lose `messages`, so with any it is left for the next request to find.
     fn ended(&mut self, status: &Message, messages: Vec<Received>) -> Result<Vec<Received>> {
-        let number = |name| status.headers.as_ref()?.get(name)?.as_str().parse::<usize>().ok();
+        let number = |name| {
+            status
+                .headers
+                .as_ref()?
+                .get(name)?
+                .as_str()
+                .parse::<usize>()
+                .ok()
+        };
         self.requested = number(UNSENT).map_or(0, |unsent| self.requested.saturating_sub(unsent));
-        let cause = status.description.as_deref().unwrap_or("the consumer is gone");
+        let cause = status
+            .description
+            .as_deref()
+            .unwrap_or("the consumer is gone");
         // These statuses share the code 409, and differ only in their description.
         let is_full = cause == "Message Size Exceeds MaxBytes";
         // Not even one message fitted, as when it was stored under a higher `max_payload`.
         if is_full && number(UNSENT_BYTES) == Some(self.max_bytes) {
             self.max_bytes *= 2;
         }
-        let is_over = matches!(status.status, Some(StatusCode::TIMEOUT | StatusCode::NOT_FOUND));
+        let is_over = matches!(
+            status.status,
+            Some(StatusCode::TIMEOUT | StatusCode::NOT_FOUND)
+        );
         if is_over || is_full || cause == "Batch Completed" {
             return Ok(messages);
         }
@@ -280,7 +314,11 @@ impl Pull {
             // The client drops whatever arrives after a drain, without waiting for the server.
             is_connected = self.flush().await.is_ok();
         }
-        let limit = if is_connected { self.api.timeout() } else { Duration::ZERO };
+        let limit = if is_connected {
+            self.api.timeout()
+        } else {
+            Duration::ZERO
+        };
         let draining = async {
             let _ = self.replies.drain().await;
             while let Some(message) = self.replies.next().await {
@@ -292,7 +330,11 @@ impl Pull {
             // message, which then waits out `ack_wait`, and repeats another.
             // A consumer that has no leader does not answer, and has no requests.
             let operation = format!("CONSUMER.INFO.{}", self.consumer);
-            let _ = timeout(FORGET_TIMEOUT, self.api.call::<IgnoredAny>(&operation, None)).await;
+            let _ = timeout(
+                FORGET_TIMEOUT,
+                self.api.call::<IgnoredAny>(&operation, None),
+            )
+            .await;
         }
         messages
     }

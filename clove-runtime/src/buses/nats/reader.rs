@@ -149,8 +149,10 @@ impl Reader {
             };
             if !matches!(recovered, Some(Ok(()))) {
                 // Some are missing, so the rest must not run.
-                let subjects =
-                    held.into_values().chain(pull.close().await).map(|it| it.ack_subject);
+                let subjects = held
+                    .into_values()
+                    .chain(pull.close().await)
+                    .map(|it| it.ack_subject);
                 let released = acks::send_all(self.topology.api(), subjects.collect(), NAK).await;
                 return recovered.unwrap_or(released);
             }
@@ -198,7 +200,10 @@ impl Reader {
         let is_skipped = |it: &mut Received| {
             lane == Lane::Main && claim.skips(&it.subject, it.metadata.sequence)
         };
-        let skipped = messages.extract_if(.., is_skipped).map(|it| it.ack_subject).collect();
+        let skipped = messages
+            .extract_if(.., is_skipped)
+            .map(|it| it.ack_subject)
+            .collect();
         let batch = Batch::read(&self.topology, lane, messages).await;
         inbox.push(batch.deliveries);
         // The delayed lane has the server's clock, and works out how much of the delay is left.
@@ -277,7 +282,9 @@ async fn reserve_subscribers(api: &Api) -> Result<Vec<Subscriber>> {
         for _ in LANES {
             let subject = api.client().new_inbox();
             let mut subscriber = api.client().subscribe(subject.clone()).await?;
-            api.client().publish_with_reply(api.subject("INFO"), subject, "".into()).await?;
+            api.client()
+                .publish_with_reply(api.subject("INFO"), subject, "".into())
+                .await?;
             subscriber.next().await;
             subscribers.push(subscriber);
         }

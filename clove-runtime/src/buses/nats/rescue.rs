@@ -62,7 +62,13 @@ async fn replace_with_copy(
     headers: Headers,
 ) -> Result<()> {
     let lane = Lane::Main;
-    let Stored { subject, sequence, time, body, .. } = stored;
+    let Stored {
+        subject,
+        sequence,
+        time,
+        body,
+        ..
+    } = stored;
     let metadata = Metadata {
         deliveries: 1,
         sequence,
@@ -71,7 +77,13 @@ async fn replace_with_copy(
     };
     let message = delivery::original(topology, &subject, metadata, body, headers);
     let headers = envelope::copy(&message, message.headers());
-    let receipt = Receipt { lane, ack_subject, metadata, body_kept_at: None, is_postponed: false };
+    let receipt = Receipt {
+        lane,
+        ack_subject,
+        metadata,
+        body_kept_at: None,
+        is_postponed: false,
+    };
     let retry = topology.names().subject(Lane::Retry);
     delivery::move_to(topology, &retry, &Delivery { message, receipt }, headers).await
 }

@@ -46,7 +46,9 @@ fn unusable(stream: &StreamInfo) -> Option<String> {
 fn loss(stream: &StreamInfo) -> Option<String> {
     let config = &stream.config;
     let is_own = OWN_STREAMS.iter().any(|own| own.name == stream.name());
-    let limit = ["max_msgs", "max_bytes"].into_iter().find(|limit| is_set(&config[limit]));
+    let limit = ["max_msgs", "max_bytes"]
+        .into_iter()
+        .find(|limit| is_set(&config[limit]));
     if let Some(limit) = limit
         && config["discard"] != "new"
     {
@@ -76,7 +78,10 @@ fn loss(stream: &StreamInfo) -> Option<String> {
 
 pub(super) fn consumer_problem(config: &Value, filter: &str, lane: Lane) -> Option<String> {
     if config["filter_subject"] != filter {
-        return Some(format!("has the filter {}, and not {filter:?}", config["filter_subject"]));
+        return Some(format!(
+            "has the filter {}, and not {filter:?}",
+            config["filter_subject"]
+        ));
     }
     let problem = if config["ack_policy"] != "explicit" || !config["deliver_subject"].is_null() {
         "is not a pull consumer with explicit acks"

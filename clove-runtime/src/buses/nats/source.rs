@@ -60,12 +60,21 @@ impl JetStreamSource {
         headers: &Headers,
     ) -> Result<()> {
         let headers = envelope::copy(&delivery.message, headers);
-        delivery::move_to(&self.topology, &self.topology.names().subject(lane), delivery, headers)
-            .await
+        delivery::move_to(
+            &self.topology,
+            &self.topology.names().subject(lane),
+            delivery,
+            headers,
+        )
+        .await
     }
 
     async fn pull_quarantine(&self, limit: usize) -> Result<Vec<Received>> {
-        let order = self.topology.subscription().ordered.then_some(&self.quarantine_order);
+        let order = self
+            .topology
+            .subscription()
+            .ordered
+            .then_some(&self.quarantine_order);
         if let Some(order) = order
             && order.is_new_turn()
         {
@@ -181,7 +190,13 @@ impl Source for JetStreamSource {
         failures: u32,
     ) -> Result<()> {
         let headers = envelope::dead_copy(&delivery.message, reason, failures);
-        delivery::move_to(&self.topology, &self.topology.names().dead(), delivery, headers).await
+        delivery::move_to(
+            &self.topology,
+            &self.topology.names().dead(),
+            delivery,
+            headers,
+        )
+        .await
     }
 
     async fn renew(&self, receipts: &[Receipt]) -> Result<()> {
@@ -219,7 +234,9 @@ impl Source for JetStreamSource {
 
     async fn lock(&self) -> Result<bool> {
         let mut lock = self.lock.lock().await;
-        let Some(sequence) = lock.available().await? else { return Ok(false) };
+        let Some(sequence) = lock.available().await? else {
+            return Ok(false);
+        };
         if self.has_turn.load(Relaxed) {
             // Only a new turn can restore the order.
             return Ok(!self.quarantine_order.is_broken() && lock.take(sequence).await?);

@@ -25,7 +25,13 @@ pub(super) async fn declare(streams: &Streams) -> Result<()> {
 pub(super) async fn set_paused(streams: &Streams, names: &Names, is_paused: bool) -> Result<()> {
     declare(streams).await?;
     let api = streams.api();
-    api.store(&names.paused(), None, is_paused.to_string().into(), api.deadline()).await?;
+    api.store(
+        &names.paused(),
+        None,
+        is_paused.to_string().into(),
+        api.deadline(),
+    )
+    .await?;
     Ok(())
 }
 
@@ -59,8 +65,16 @@ struct Holder {
 impl Lock {
     pub(super) fn new(topology: Arc<Topology>) -> Self {
         let replica = format!("{:032x}", fastrand::u128(..));
-        let ours = Holder { replica, lease_ms: topology.lease().as_millis() as u64 };
-        Self { subject: topology.names().lock(), topology, ours, seen: None }
+        let ours = Holder {
+            replica,
+            lease_ms: topology.lease().as_millis() as u64,
+        };
+        Self {
+            subject: topology.names().lock(),
+            topology,
+            ours,
+            seen: None,
+        }
     }
 
     pub(super) fn lease(&self) -> Duration {
@@ -80,7 +94,8 @@ impl Lock {
 
     /// Returns `false` if another replica was quicker.
     pub(super) async fn take(&self, sequence: u64) -> Result<bool> {
-        self.replace(sequence, serde_json::to_vec(&self.ours)?.into()).await
+        self.replace(sequence, serde_json::to_vec(&self.ours)?.into())
+            .await
     }
 
     pub(super) async fn release(&self) -> Result<()> {
@@ -97,14 +112,20 @@ impl Lock {
 
     async fn read(&self) -> Result<(u64, Option<Holder>)> {
         let last = store::get_last(self.api(), STATE_STREAM, &self.subject).await?;
-        Ok(last.map_or((0, None), |it| (it.sequence, serde_json::from_slice(&it.body).ok())))
+        Ok(last.map_or((0, None), |it| {
+            (it.sequence, serde_json::from_slice(&it.body).ok())
+        }))
     }
 
     /// Writes only if the message at `sequence` is still the latest.
     async fn replace(&self, sequence: u64, body: Bytes) -> Result<bool> {
         let mut headers = HeaderMap::new();
         headers.insert(locks::EXPECTED_SEQUENCE, sequence.to_string());
-        match self.api().store(&self.subject, Some(headers), body, self.api().deadline()).await {
+        match self
+            .api()
+            .store(&self.subject, Some(headers), body, self.api().deadline())
+            .await
+        {
             Ok(_) => Ok(true),
             Err(error) if locks::is_conflict(&error) => Ok(false),
             Err(error) => {

@@ -55,7 +55,8 @@ pub(super) async fn copy(
         None => match store_once(api, subject, headers.clone(), body.bytes.clone(), id).await {
             Err(too_large) if error::kind(&too_large) == Invalid => {
                 let subject = format!("{BODY_ROOT}.kept");
-                api.store(&subject, None, body.bytes.clone(), api.deadline()).await?
+                api.store(&subject, None, body.bytes.clone(), api.deadline())
+                    .await?
             }
             stored => return stored,
         },
@@ -78,13 +79,24 @@ async fn store_once(
     body: Bytes,
     id: &str,
 ) -> Result<()> {
-    let mut block =
-        wire::copy(headers, api.can_deduplicate().then_some(id), api.client().max_payload());
-    match api.store(subject, Some(block.clone()), body.clone(), api.deadline()).await {
+    let mut block = wire::copy(
+        headers,
+        api.can_deduplicate().then_some(id),
+        api.client().max_payload(),
+    );
+    match api
+        .store(subject, Some(block.clone()), body.clone(), api.deadline())
+        .await
+    {
         // A cluster remembers the id of a write that it refused, and stores nothing under it for minutes.
         Err(error) if error::code(&error) == Some(error::ID_IN_PROCESS) => {
-            block.insert(wire::DEDUPLICATION_ID, format!("{id}/{:x}", fastrand::u64(..)));
-            api.store(subject, Some(block), body, api.deadline()).await.map(drop)
+            block.insert(
+                wire::DEDUPLICATION_ID,
+                format!("{id}/{:x}", fastrand::u64(..)),
+            );
+            api.store(subject, Some(block), body, api.deadline())
+                .await
+                .map(drop)
         }
         stored => stored.map(drop),
     }
@@ -97,7 +109,12 @@ pub(super) async fn get(
     sequence: u64,
     filter: Option<&str>,
 ) -> Result<Option<Stored>> {
-    fetch(api, stream, json!({ "seq": sequence, "next_by_subj": filter.unwrap_or_default() })).await
+    fetch(
+        api,
+        stream,
+        json!({ "seq": sequence, "next_by_subj": filter.unwrap_or_default() }),
+    )
+    .await
 }
 
 pub(super) async fn get_last(api: &Api, stream: &str, subject: &str) -> Result<Option<Stored>> {
@@ -118,8 +135,12 @@ async fn fetch(api: &Api, stream: &str, request: Value) -> Result<Option<Stored>
         hdrs: String,
         data: String,
     }
-    let reply = api.find(&format!("STREAM.MSG.GET.{stream}"), Some(request)).await?;
-    let Some(Reply { message }) = reply else { return Ok(None) };
+    let reply = api
+        .find(&format!("STREAM.MSG.GET.{stream}"), Some(request))
+        .await?;
+    let Some(Reply { message }) = reply else {
+        return Ok(None);
+    };
     Ok(Some(Stored {
         subject: message.subject,
         sequence: message.seq,
@@ -132,7 +153,9 @@ async fn fetch(api: &Api, stream: &str, request: Value) -> Result<Option<Stored>
 /// A message that is gone already is no error.
 pub(super) async fn delete(api: &Api, stream: &str, sequence: u64) -> Result<()> {
     let request = json!({ "seq": sequence, "no_erase": true });
-    let deleted = api.command(&format!("STREAM.MSG.DELETE.{stream}"), request).await;
+    let deleted = api
+        .command(&format!("STREAM.MSG.DELETE.{stream}"), request)
+        .await;
     if let Err(error) = &deleted
         && error::kind(error) == Refused
         && get(api, stream, sequence, None).await?.is_none()

@@ -52,7 +52,11 @@ impl StreamInfo {
         name: &str,
         filter: &str,
     ) -> Result<Option<Self>> {
-        api.find(&format!("STREAM.INFO.{name}"), Some(json!({ "subjects_filter": filter }))).await
+        api.find(
+            &format!("STREAM.INFO.{name}"),
+            Some(json!({ "subjects_filter": filter })),
+        )
+        .await
     }
 
     pub(super) fn name(&self) -> &str {
@@ -74,7 +78,9 @@ impl StreamInfo {
 
     fn current_followers(&self) -> usize {
         let followers = self.cluster["replicas"].as_array().into_iter().flatten();
-        followers.filter(|follower| follower["current"] == true).count()
+        followers
+            .filter(|follower| follower["current"] == true)
+            .count()
     }
 }
 
@@ -88,7 +94,12 @@ pub(super) struct Streams {
 
 impl Streams {
     pub(super) fn new(api: Api, options: Arc<Options>, trimmer: Arc<Trimmer>) -> Self {
-        Self { api, options, trimmer, locks: LocalLocks::default() }
+        Self {
+            api,
+            options,
+            trimmer,
+            locks: LocalLocks::default(),
+        }
     }
 
     /// The same streams, through another connection.
@@ -114,8 +125,10 @@ impl Streams {
         struct Found {
             streams: Option<Vec<String>>,
         }
-        let found: Found =
-            self.api.call("STREAM.NAMES", Some(json!({ "subject": subject }))).await?;
+        let found: Found = self
+            .api
+            .call("STREAM.NAMES", Some(json!({ "subject": subject })))
+            .await?;
         let mut streams = found.streams.unwrap_or_default();
         if streams.len() > 1 {
             return Err(invalid(format!(
@@ -140,7 +153,9 @@ impl Streams {
                 stream.name()
             ))),
             None if declare => Ok(None),
-            None => Err(invalid(format!("no stream has the subject {subject:?}: {DECLARE_FIX}"))),
+            None => Err(invalid(format!(
+                "no stream has the subject {subject:?}: {DECLARE_FIX}"
+            ))),
         }
     }
 
@@ -151,7 +166,8 @@ impl Streams {
             Some(stream) => stream,
             None => {
                 let name = names::stream_for(subject);
-                self.exclusively(&name, self.create_or_widen(&name, subject)).await?;
+                self.exclusively(&name, self.create_or_widen(&name, subject))
+                    .await?;
                 let stream = self.existing(subject).await?;
                 stream.ok_or_else(|| {
                     error::unavailable(format!("the stream {name:?} has just lost {subject:?}"))
@@ -179,14 +195,21 @@ impl Streams {
         subjects::add(&mut list, subject);
         stream.config["subjects"] = list.into();
         self.update(&stream).await.map_err(|error| {
-            let doing =
-                format!("the stream {:?} cannot be given the subject {subject:?}", stream.name());
+            let doing = format!(
+                "the stream {:?} cannot be given the subject {subject:?}",
+                stream.name()
+            );
             error::with_fix(error.context(doing), "Add it to a stream yourself")
         })
     }
 
     async fn update(&self, stream: &StreamInfo) -> Result<()> {
-        self.api.command(&format!("STREAM.UPDATE.{}", stream.name()), stream.config.clone()).await
+        self.api
+            .command(
+                &format!("STREAM.UPDATE.{}", stream.name()),
+                stream.config.clone(),
+            )
+            .await
     }
 
     async fn exclusively(
@@ -214,7 +237,9 @@ impl Streams {
     pub(super) async fn existing_named(&self, name: &str) -> Result<Option<StreamInfo>> {
         let stream = StreamInfo::fetch(&self.api, name).await?;
         if stream.is_none() && !self.options.declare {
-            return Err(invalid(format!("there is no stream {name:?}: {DECLARE_FIX}")));
+            return Err(invalid(format!(
+                "there is no stream {name:?}: {DECLARE_FIX}"
+            )));
         }
         Ok(stream)
     }
@@ -279,8 +304,14 @@ impl Streams {
     /// applications may share the stream.
     pub(super) async fn replicate(&self, name: &str) -> Result<()> {
         let _turn = self.locks.lock(name).await;
-        let Some(stream) = StreamInfo::fetch(&self.api, name).await? else { return Ok(()) };
-        let default = if stream.is_clustered() { CLUSTER_REPLICAS } else { 1 };
+        let Some(stream) = StreamInfo::fetch(&self.api, name).await? else {
+            return Ok(());
+        };
+        let default = if stream.is_clustered() {
+            CLUSTER_REPLICAS
+        } else {
+            1
+        };
         let wanted = self.options.replicas.unwrap_or(default);
         let copies = stream.config["num_replicas"].as_u64().unwrap_or(1);
         if copies >= wanted.into() {
@@ -333,5 +364,8 @@ impl Streams {
 
 fn lacks_servers(error: &Error) -> bool {
     use error::{NO_PEERS, NO_RESOURCES, NO_TIER, NOT_CLUSTERED};
-    matches!(error::code(error), Some(NOT_CLUSTERED | NO_PEERS | NO_RESOURCES | NO_TIER))
+    matches!(
+        error::code(error),
+        Some(NOT_CLUSTERED | NO_PEERS | NO_RESOURCES | NO_TIER)
+    )
 }

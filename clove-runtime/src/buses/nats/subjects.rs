@@ -38,7 +38,9 @@ pub(super) fn list_covers(list: &[String], subject: &str) -> bool {
     // `a.*` and `a.*.>` together are `a.>`.
     subject.strip_suffix(".>").is_some_and(|start| {
         let longer = format!("{start}.*.>");
-        let has_longer = list.iter().any(|it| it.split('.').count() >= longer.split('.').count());
+        let has_longer = list
+            .iter()
+            .any(|it| it.split('.').count() >= longer.split('.').count());
         has_longer && list_covers(list, &format!("{start}.*")) && list_covers(list, &longer)
     })
 }
@@ -74,7 +76,13 @@ fn merge(left: &str, right: &str) -> Option<String> {
 }
 
 fn narrowness(pattern: &str) -> (bool, usize) {
-    (!pattern.ends_with(".>"), pattern.split('.').filter(|token| !is_wildcard(token)).count())
+    (
+        !pattern.ends_with(".>"),
+        pattern
+            .split('.')
+            .filter(|token| !is_wildcard(token))
+            .count(),
+    )
 }
 
 pub(super) fn is_wildcard(token: &str) -> bool {
@@ -91,8 +99,9 @@ mod tests {
     use crate::adapter::topic_matches;
 
     fn pattern(rng: &mut fastrand::Rng) -> String {
-        let middle: String =
-            (0..rng.usize(..3)).map(|_| [".a", ".b", ".*"][rng.usize(..3)]).collect();
+        let middle: String = (0..rng.usize(..3))
+            .map(|_| [".a", ".b", ".*"][rng.usize(..3)])
+            .collect();
         format!("s{middle}{}", ["", ".>"][rng.usize(..2)])
     }
 
@@ -112,11 +121,19 @@ mod tests {
         for _ in 0..1000 {
             let [first, second, other] = [(); 3].map(|()| pattern(&mut rng));
             let matched: Vec<_> = all.iter().filter(|it| topic_matches(&other, it)).collect();
-            let by_first = matched.iter().filter(|it| topic_matches(&first, it)).count();
-            assert_eq!(covers(&first, &other), by_first == matched.len(), "{first} {other}");
+            let by_first = matched
+                .iter()
+                .filter(|it| topic_matches(&first, it))
+                .count();
+            assert_eq!(
+                covers(&first, &other),
+                by_first == matched.len(),
+                "{first} {other}"
+            );
             assert_eq!(overlap(&first, &other), by_first > 0, "{first} {other}");
-            let by_both =
-                matched.iter().all(|it| topic_matches(&first, it) || topic_matches(&second, it));
+            let by_both = matched
+                .iter()
+                .all(|it| topic_matches(&first, it) || topic_matches(&second, it));
             assert_eq!(list_covers(&[first, second], &other), by_both);
         }
     }
@@ -129,7 +146,10 @@ mod tests {
             let mut list = Vec::new();
             added.iter().for_each(|subject| add(&mut list, subject));
             assert!(added.iter().all(|subject| list_covers(&list, subject)));
-            assert!(list.iter().all(|one| list.iter().filter(|it| overlap(one, it)).count() == 1));
+            assert!(
+                list.iter()
+                    .all(|one| list.iter().filter(|it| overlap(one, it)).count() == 1)
+            );
         }
     }
 }

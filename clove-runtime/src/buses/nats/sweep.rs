@@ -58,19 +58,39 @@ async fn sweep(topology: &Topology, lane: Lane, floor: &mut u64) -> Result<()> {
         && let Some(stored) = store::get(api, RETRY_STREAM, next, Some(&subject)).await?
         && stored.sequence <= last
     {
-        let Stored { sequence, time, header_block, body, .. } = stored;
+        let Stored {
+            sequence,
+            time,
+            header_block,
+            body,
+            ..
+        } = stored;
         // A blank message only told the time.
         if !header_block.is_empty() || !body.is_empty() {
             let (headers, _) = wire::decode_raw(&header_block);
-            let body = Body { bytes: body, kept_at: wire::kept_at(&headers) };
-            store::copy(api, &subject, headers, &body, &format!("sweep/{sequence}/{time}")).await?;
+            let body = Body {
+                bytes: body,
+                kept_at: wire::kept_at(&headers),
+            };
+            store::copy(
+                api,
+                &subject,
+                headers,
+                &body,
+                &format!("sweep/{sequence}/{time}"),
+            )
+            .await?;
             count += 1;
         }
         store::delete(api, RETRY_STREAM, sequence).await?;
         next = sequence + 1;
     }
     if count > 0 {
-        tracing::warn!(subject, count, "JetStream skipped messages, which are now queued again");
+        tracing::warn!(
+            subject,
+            count,
+            "JetStream skipped messages, which are now queued again"
+        );
     }
     Ok(())
 }

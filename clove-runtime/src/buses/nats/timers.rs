@@ -56,16 +56,26 @@ impl Timers {
     /// Runs until something fails.
     pub(super) async fn run(&self, inbox: &Inbox<Receipt>) -> Result<()> {
         let clock = ServerClock::default();
-        tokio::try_join!(self.move_due_retries(&clock, inbox), self.nak_early_retries(&clock))?;
+        tokio::try_join!(
+            self.move_due_retries(&clock, inbox),
+            self.nak_early_retries(&clock)
+        )?;
         Ok(())
     }
 
     /// Gives back what `run` held, which would otherwise be late by `ack_wait`.
     pub(super) async fn release(&self) -> Result<()> {
-        let Some(mut pull) = self.pull.lock().await.take() else { return Ok(()) };
+        let Some(mut pull) = self.pull.lock().await.take() else {
+            return Ok(());
+        };
         let mut subjects = std::mem::take(&mut *self.in_flight.lock());
         subjects.extend(self.early.lock().drain(..).map(|(subject, _)| subject));
-        subjects.extend(pull.close().await.into_iter().map(|retry| retry.ack_subject));
+        subjects.extend(
+            pull.close()
+                .await
+                .into_iter()
+                .map(|retry| retry.ack_subject),
+        );
         if subjects.is_empty() {
             return Ok(());
         }
@@ -87,7 +97,9 @@ impl Timers {
             self.in_flight.lock().clone_from(&subjects);
             self.set_clock(clock, &retries).await?;
             let now = clock.now();
-            let moves = retries.into_iter().map(|retry| self.move_if_due(retry, now));
+            let moves = retries
+                .into_iter()
+                .map(|retry| self.move_if_due(retry, now));
             let outcomes = join_all(moves).await;
             let refusal = outcomes.iter().find_map(|outcome| outcome.as_ref().err());
             _reported = refusal.map(|error| {
@@ -113,13 +125,20 @@ impl Timers {
 
     /// Gives the clock a reading from no earlier than when the server stored these retries.
     async fn set_clock(&self, clock: &ServerClock, retries: &[Received]) -> Result<()> {
-        let all = retries.iter().filter(|retry| !is_blank(retry)).map(|retry| retry.metadata);
-        let Some(latest) = all.max_by_key(|metadata| metadata.sequence) else { return Ok(()) };
+        let all = retries
+            .iter()
+            .filter(|retry| !is_blank(retry))
+            .map(|retry| retry.metadata);
+        let Some(latest) = all.max_by_key(|metadata| metadata.sequence) else {
+            return Ok(());
+        };
         if clock.is_in_doubt(latest.sequence, latest.stored) {
             // A blank message brings the time now. If it is refused, the stream's last one is next best.
             let api = self.topology.api();
             let subject = self.topology.names().subject(Lane::Delayed);
-            let _ = api.store(&subject, None, Bytes::new(), api.deadline()).await;
+            let _ = api
+                .store(&subject, None, Bytes::new(), api.deadline())
+                .await;
             if let Some(stream) = StreamInfo::fetch(api, RETRY_STREAM).await?
                 && let Ok(written) = wire::parse_time(&stream.state.last_ts)
                 && written >= latest.stored
@@ -153,7 +172,12 @@ impl Timers {
         if is_blank(&retry) {
             return Ok(None);
         }
-        let Received { metadata, mut headers, body, .. } = retry;
+        let Received {
+            metadata,
+            mut headers,
+            body,
+            ..
+        } = retry;
         let due = wire::due(&headers, metadata.stored);
         if due > now {
             return Ok(Some(Instant::now() + (due - now)));
@@ -162,7 +186,10 @@ impl Timers {
         headers.shift_remove(wire::DUE);
         let subject = self.topology.names().subject(Lane::Retry);
         let id = delivery::copy_id(&subject, Lane::Delayed, metadata);
-        let body = Body { bytes: body, kept_at: wire::kept_at(&headers) };
+        let body = Body {
+            bytes: body,
+            kept_at: wire::kept_at(&headers),
+        };
         store::copy(self.topology.api(), &subject, headers, &body, &id).await?;
         Ok(None)
     }

@@ -94,7 +94,11 @@ impl Topology {
     }
 
     pub(super) fn stream(&self, lane: Lane) -> String {
-        if lane == Lane::Main { self.known.lock().stream.clone() } else { RETRY_STREAM.to_owned() }
+        if lane == Lane::Main {
+            self.known.lock().stream.clone()
+        } else {
+            RETRY_STREAM.to_owned()
+        }
     }
 
     pub(super) async fn info(&self, lane: Lane) -> Result<ConsumerInfo> {
@@ -156,7 +160,9 @@ impl Topology {
             streams.replicate(stream.name()).await?;
         }
         let history = History::new(streams, &self.connection.subscribing);
-        history.create_subscription(&stream, &self.subscription).await?;
+        history
+            .create_subscription(&stream, &self.subscription)
+            .await?;
         self.declare_consumers(&stream, Start::After(0)).await
     }
 
@@ -178,14 +184,19 @@ impl Topology {
             }
             _ => 0,
         };
-        self.declare_consumers(&stream, Start::After(finished)).await
+        self.declare_consumers(&stream, Start::After(finished))
+            .await
     }
 
     async fn declare_consumers(&self, stream: &StreamInfo, start: Start) -> Result<()> {
         let consumers = Consumers::new(self.streams(), &self.names);
         let mut infos = vec![consumers.declare(stream.name(), Lane::Main, start).await?];
         for lane in &LANES[1..] {
-            infos.push(consumers.declare(RETRY_STREAM, *lane, Start::After(0)).await?);
+            infos.push(
+                consumers
+                    .declare(RETRY_STREAM, *lane, Start::After(0))
+                    .await?,
+            );
         }
         let main = &infos[Lane::Main as usize];
         let lease = infos.iter().filter_map(ConsumerInfo::ack_wait).min();

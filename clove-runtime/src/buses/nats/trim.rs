@@ -62,7 +62,9 @@ impl Trimmer {
         tokio::spawn(async move {
             loop {
                 sleep(INTERVAL).await;
-                let Some(trimmer) = weak.upgrade() else { return };
+                let Some(trimmer) = weak.upgrade() else {
+                    return;
+                };
                 trimmer.trim_if_due().await;
             }
         });
@@ -71,7 +73,10 @@ impl Trimmer {
 
     pub(super) fn include(&self, stream: &StreamInfo) {
         if excess(stream, self.retention).is_some() {
-            self.streams.lock().entry(stream.name().to_owned()).or_default();
+            self.streams
+                .lock()
+                .entry(stream.name().to_owned())
+                .or_default();
         }
     }
 
@@ -82,7 +87,10 @@ impl Trimmer {
 
     fn has_lost_a_consumer(&self, stream: &StreamInfo) -> bool {
         let mut streams = self.streams.lock();
-        let known = &mut streams.entry(stream.name().to_owned()).or_default().consumers;
+        let known = &mut streams
+            .entry(stream.name().to_owned())
+            .or_default()
+            .consumers;
         let count = stream.state.consumer_count;
         if known.is_some_and(|(most, at)| count < most && at.elapsed() < CONSUMER_GRACE) {
             return true;
@@ -93,7 +101,10 @@ impl Trimmer {
 
     fn warn_held_back(&self, stream: &StreamInfo, consumer: &str) {
         let mut streams = self.streams.lock();
-        let warned_at = &mut streams.entry(stream.name().to_owned()).or_default().warned_at;
+        let warned_at = &mut streams
+            .entry(stream.name().to_owned())
+            .or_default()
+            .warned_at;
         if warned_at.is_none_or(|at| at.elapsed() > WARN_EVERY) {
             *warned_at = Some(Instant::now());
             tracing::warn!(
@@ -114,13 +125,19 @@ impl Trimmer {
             if let Err(error) = self.trim(&stream).await
                 && let Some(suppressed) = self.log.admit()
             {
-                tracing::warn!(stream, suppressed, "the stream could not be trimmed: {error}");
+                tracing::warn!(
+                    stream,
+                    suppressed,
+                    "the stream could not be trimmed: {error}"
+                );
             }
         }
     }
 
     async fn trim(&self, name: &str) -> Result<()> {
-        let Some(stream) = StreamInfo::fetch(&self.api, name).await? else { return Ok(()) };
+        let Some(stream) = StreamInfo::fetch(&self.api, name).await? else {
+            return Ok(());
+        };
         let excess = excess(&stream, self.retention).unwrap_or(0);
         let has_lost_a_consumer = self.has_lost_a_consumer(&stream);
         if excess == 0 {
@@ -130,11 +147,15 @@ impl Trimmer {
             self.wake();
             return Ok(());
         }
-        let keep_from = self.first_needed(&stream, stream.state.first_seq + excess).await?;
+        let keep_from = self
+            .first_needed(&stream, stream.state.first_seq + excess)
+            .await?;
         // A purge from sequence 1 would empty the stream.
         if keep_from > stream.state.first_seq.max(1) {
             let request = json!({ "seq": keep_from });
-            self.api.command(&format!("STREAM.PURGE.{name}"), request).await?;
+            self.api
+                .command(&format!("STREAM.PURGE.{name}"), request)
+                .await?;
             // The excess was worked out from the average size, so there may be more.
             self.wake();
         }
@@ -190,7 +211,9 @@ fn excess(stream: &StreamInfo, retention: Retention) -> Option<u64> {
                 |name: &str| settings::limit(&stream.config[name]).map_or(u64::MAX, |it| it / 2);
             let bytes = DEFAULT_BYTES.min(half_of("max_bytes"));
             let average_size = state.bytes.div_ceil(state.messages.max(1)).max(1);
-            DEFAULT_MESSAGES.min(half_of("max_msgs")).min(bytes / average_size)
+            DEFAULT_MESSAGES
+                .min(half_of("max_msgs"))
+                .min(bytes / average_size)
         }
         Retention::Default | Retention::All => return None,
     };

@@ -27,11 +27,22 @@ const BLOCK_OVERHEAD: usize = 128;
 pub(super) fn outgoing(message: &Outgoing) -> Option<HeaderMap> {
     // The id does not go in `Nats-Msg-Id`: a stream drops a repeat of that even on another subject.
     let delay = message.delay().map(write_millis);
-    let reserved =
-        [(envelope::ID, message.id()), (envelope::KEY, message.key()), (DELAY, delay.as_deref())];
-    let own = message.headers().iter().map(|(name, value)| (name.as_str(), value.as_str()));
-    let mut headers =
-        own.chain(reserved.into_iter().filter_map(|(name, value)| Some((name, value?)))).peekable();
+    let reserved = [
+        (envelope::ID, message.id()),
+        (envelope::KEY, message.key()),
+        (DELAY, delay.as_deref()),
+    ];
+    let own = message
+        .headers()
+        .iter()
+        .map(|(name, value)| (name.as_str(), value.as_str()));
+    let mut headers = own
+        .chain(
+            reserved
+                .into_iter()
+                .filter_map(|(name, value)| Some((name, value?))),
+        )
+        .peekable();
     headers.peek().is_some().then(|| encode(headers))
 }
 
@@ -43,7 +54,11 @@ pub(super) fn copy(mut headers: Headers, id: Option<&str>, max_payload: usize) -
     envelope::shrink(&mut headers, limit, |name, value| {
         serde_json::json!([name, value]).to_string().len()
     });
-    let mut block = encode(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
+    let mut block = encode(
+        headers
+            .iter()
+            .map(|(name, value)| (name.as_str(), value.as_str())),
+    );
     if let Some(id) = id {
         block.insert(DEDUPLICATION_ID, id);
     }
@@ -65,18 +80,21 @@ fn encode<'a>(headers: impl Iterator<Item = (&'a str, &'a str)>) -> HeaderMap {
         }
     }
     if !escaped.is_empty() {
-        block.insert(ESCAPED, serde_json::to_string(&escaped).expect("a map of strings is JSON"));
+        block.insert(
+            ESCAPED,
+            serde_json::to_string(&escaped).expect("a map of strings is JSON"),
+        );
     }
     block
 }
 
 pub(super) fn decode(block: Option<&HeaderMap>) -> Headers {
     let lines = block.into_iter().flat_map(HeaderMap::iter);
-    to_headers(
-        lines.flat_map(|(name, values)| {
-            values.iter().map(move |value| (name.as_ref(), value.as_str()))
-        }),
-    )
+    to_headers(lines.flat_map(|(name, values)| {
+        values
+            .iter()
+            .map(move |value| (name.as_ref(), value.as_str()))
+    }))
 }
 
 /// Rounds up, so that nothing is early.
@@ -109,7 +127,8 @@ pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
     let text = String::from_utf8_lossy(block);
     let lines = || text.lines().skip(1).filter(|line| !line.is_empty());
     let is_legal = |line: &str| {
-        line.split_once(':').is_some_and(|(name, _)| name.parse::<HeaderName>().is_ok())
+        line.split_once(':')
+            .is_some_and(|(name, _)| name.parse::<HeaderName>().is_ok())
     };
     let is_readable = block.is_empty()
         || (str::from_utf8(block).is_ok_and(has_legal_status)
@@ -117,13 +136,22 @@ pub(super) fn decode_raw(block: &[u8]) -> (Headers, bool) {
                 is_legal(line) || (index > 0 && line.starts_with(char::is_whitespace))
             }));
     let pairs = lines().filter_map(|line| line.split_once(':'));
-    (to_headers(pairs.map(|(name, value)| (name, value.trim()))), is_readable)
+    (
+        to_headers(pairs.map(|(name, value)| (name, value.trim()))),
+        is_readable,
+    )
 }
 
 fn has_legal_status(block: &str) -> bool {
-    let status = block.lines().next().and_then(|line| line.strip_prefix("NATS/1.0"));
+    let status = block
+        .lines()
+        .next()
+        .and_then(|line| line.strip_prefix("NATS/1.0"));
     status.is_some_and(|status| {
-        status.split_whitespace().next().is_none_or(|code| code.parse::<StatusCode>().is_ok())
+        status
+            .split_whitespace()
+            .next()
+            .is_none_or(|code| code.parse::<StatusCode>().is_ok())
     })
 }
 
@@ -164,8 +192,14 @@ mod tests {
                     + &noise(&mut rng, "a: \t\r\n\"é", 0..3)
             };
             let headers: Headers = (0..3).map(|_| (text(), text())).collect();
-            let block = encode(headers.iter().map(|(name, value)| (name.as_str(), value.as_str())));
-            let lines = block.iter().map(|(name, values)| format!("{name}: {}\r\n", values[0]));
+            let block = encode(
+                headers
+                    .iter()
+                    .map(|(name, value)| (name.as_str(), value.as_str())),
+            );
+            let lines = block
+                .iter()
+                .map(|(name, values)| format!("{name}: {}\r\n", values[0]));
             assert_eq!(
                 decode_raw(format!("NATS/1.0\r\n{}\r\n", lines.collect::<String>()).as_bytes()),
                 (headers.clone(), true)

@@ -41,7 +41,13 @@ impl Batcher {
     /// `guard` is for a bus that stores what it publishes.
     pub(super) fn start(link: Arc<Link>, guard: Option<FailoverGuard>) -> Self {
         let (requests, queue) = mpsc::unbounded_channel();
-        tokio::spawn(Sender { link: Arc::clone(&link), guard }.serve(queue));
+        tokio::spawn(
+            Sender {
+                link: Arc::clone(&link),
+                guard,
+            }
+            .serve(queue),
+        );
         Self { link, requests }
     }
 
@@ -73,7 +79,11 @@ impl Batcher {
             return Box::pin(self.link.send(&command, deadline)).await;
         }
         let (reply, replied) = oneshot::channel();
-        let _ = self.requests.send(Request { command, deadline, reply });
+        let _ = self.requests.send(Request {
+            command,
+            deadline,
+            reply,
+        });
         replied
             .await
             .map_err(|_| BrokerError::unknown("the runtime that the bus was made on has stopped"))?
@@ -106,7 +116,9 @@ impl Sender {
     async fn send_batch(&self, mut batch: Vec<Request>) {
         batch.sort_by_key(|request| request.deadline);
         let mut batch = VecDeque::from(batch);
-        let Some(deadline) = batch.back().map(|last| last.deadline) else { return };
+        let Some(deadline) = batch.back().map(|last| last.deadline) else {
+            return;
+        };
         let unsent = || self.link.expired_unsent();
         if let Err(error) = expire_during(self.link.connect(deadline), &mut batch, unsent).await {
             return fail(batch, &error);
@@ -146,13 +158,19 @@ impl Sender {
         let wait = &guarded.map(|(guard, sentinels)| guard.add_wait(sentinels, pipeline));
         let pipeline = &*pipeline;
         let send = |connection: Arc<Connection>| async move {
-            let Connection::Single(node) = &*connection else { return Ok(Vec::new()) };
+            let Connection::Single(node) = &*connection else {
+                return Ok(Vec::new());
+            };
             let mut replies = node.send_all(pipeline).await?;
             if let Some(((guard, sentinels), wait)) = guarded.zip(wait.as_ref()) {
-                guard.confirm(sentinels, &node.address, wait, replies.pop()).await?;
+                guard
+                    .confirm(sentinels, &node.address, wait, replies.pop())
+                    .await?;
             }
             // So that those which are sent again go to a demoted primary's successor.
-            let mut errors = replies.iter().filter(|it| matches!(it, Value::ServerError(_)));
+            let mut errors = replies
+                .iter()
+                .filter(|it| matches!(it, Value::ServerError(_)));
             if errors.any(|it| error::check(it.clone()).is_err_and(|it| it.needs_reconnect())) {
                 self.link.forget(&connection);
             }

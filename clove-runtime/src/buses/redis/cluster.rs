@@ -31,7 +31,12 @@ pub(super) struct Router {
 
 impl Router {
     pub(super) fn new(dialer: Dialer, seeds: Vec<ConnectionInfo>) -> Self {
-        Self { dialer, seeds, nodes: Mutex::default(), owners: Mutex::default() }
+        Self {
+            dialer,
+            seeds,
+            nodes: Mutex::default(),
+            owners: Mutex::default(),
+        }
     }
 
     /// All of the command's keys must be on one slot.
@@ -57,7 +62,9 @@ impl Router {
             }
             address = Some(next);
         }
-        Err(BrokerError::not_sent("the Redis cluster's nodes disagree on which has a key"))
+        Err(BrokerError::not_sent(
+            "the Redis cluster's nodes disagree on which has a key",
+        ))
     }
 
     /// Fails only if there is no reply.
@@ -68,13 +75,18 @@ impl Router {
         command: &Cmd,
     ) -> Result<(Arc<Node>, Value), BrokerError> {
         let connection = Arc::clone(self.nodes.lock().entry(address.clone()).or_default());
-        let node = connection.get(|| self.dial(address)).await.map_err(|cause| {
-            BrokerError::not_sent("cannot reach a node of the Redis cluster").with_source(cause)
-        })?;
+        let node = connection
+            .get(|| self.dial(address))
+            .await
+            .map_err(|cause| {
+                BrokerError::not_sent("cannot reach a node of the Redis cluster").with_source(cause)
+            })?;
         let reply = if is_asking {
             let mut both = redis::pipe();
             both.cmd("ASKING").add_command(command.clone());
-            node.send_all(&both).await.map(|mut replies| replies.pop().unwrap_or(Value::Nil))
+            node.send_all(&both)
+                .await
+                .map(|mut replies| replies.pop().unwrap_or(Value::Nil))
         } else {
             node.send_unchecked(command).await
         };
@@ -86,7 +98,11 @@ impl Router {
 
     async fn dial(&self, address: Option<Address>) -> Result<Node> {
         match address {
-            Some((host, port)) => self.dialer.open(&at_address(&self.seeds[0], &host, port)).await,
+            Some((host, port)) => {
+                self.dialer
+                    .open(&at_address(&self.seeds[0], &host, port))
+                    .await
+            }
             None => self.dialer.open_any(&self.seeds).await,
         }
     }
@@ -96,13 +112,16 @@ impl Router {
 pub(super) async fn other_nodes(node: &Node, seed: &ConnectionInfo) -> Result<Vec<ConnectionInfo>> {
     let ranges: Vec<Vec<Value>> = node.query(cmd("CLUSTER").arg("SLOTS")).await?;
     let address = |node: &Value| match node.as_sequence()? {
-        [Value::BulkString(host), Value::Int(port), ..] if !host.is_empty() => {
-            Some((String::from_utf8(host.clone()).ok()?, u16::try_from(*port).ok()?))
-        }
+        [Value::BulkString(host), Value::Int(port), ..] if !host.is_empty() => Some((
+            String::from_utf8(host.clone()).ok()?,
+            u16::try_from(*port).ok()?,
+        )),
         _ => None,
     };
     let addresses: BTreeSet<Address> = ranges.iter().flatten().filter_map(address).collect();
-    let nodes = addresses.iter().map(|(host, port)| at_address(seed, host, *port));
+    let nodes = addresses
+        .iter()
+        .map(|(host, port)| at_address(seed, host, *port));
     Ok(nodes.filter(|node| node.addr() != seed.addr()).collect())
 }
 
@@ -124,10 +143,15 @@ fn first_key(command: &Cmd) -> &[u8] {
 
 /// Where a reply redirects to, and whether only this one command, while its slot moves.
 fn redirect_in(reply: &Value, sender: &ConnectionAddr) -> Option<(Address, bool)> {
-    let Value::ServerError(refusal) = reply else { return None };
+    let Value::ServerError(refusal) = reply else {
+        return None;
+    };
     let refusal = RedisError::from(refusal.clone());
     let (address, _slot) = refusal.redirect_node()?;
-    Some((parse_address(address, sender)?, refusal.code() == Some("ASK")))
+    Some((
+        parse_address(address, sender)?,
+        refusal.code() == Some("ASK"),
+    ))
 }
 
 /// `host:port`, from a redirect. With no host, it is that of the node that sent it.
@@ -168,7 +192,10 @@ mod tests {
             let port = rng.u16(..);
             let expected = if host.is_empty() { "sender" } else { &host };
             for text in [format!("{host}:{port}"), format!("[{host}]:{port}")] {
-                assert_eq!(parse_address(&text, &sender), Some((expected.to_owned(), port)));
+                assert_eq!(
+                    parse_address(&text, &sender),
+                    Some((expected.to_owned(), port))
+                );
             }
         }
         assert_eq!(parse_address("no port", &sender), None);

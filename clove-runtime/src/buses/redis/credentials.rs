@@ -45,6 +45,10 @@ impl Credentials {
 
     async fn log_in(&self, connection: &mut MultiplexedConnection) -> Result<()> {
         let (user, password) = self.fetch().await?;
-        Ok(redis::cmd("AUTH").arg(user).arg(password).exec_async(connection).await?)
+        Ok(redis::cmd("AUTH")
+            .arg(user)
+            .arg(password)
+            .exec_async(connection)
+            .await?)
     }
 }

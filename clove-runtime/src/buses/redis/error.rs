@@ -21,7 +21,10 @@ pub(super) trait ErrorCode {
 
     /// A demoted primary or a cut-off node answers, but a new connection may find a better one.
     fn needs_reconnect(&self) -> bool {
-        matches!(self.code(), None | Some("READONLY" | "MASTERDOWN" | "CLUSTERDOWN" | "NOAUTH"))
+        matches!(
+            self.code(),
+            None | Some("READONLY" | "MASTERDOWN" | "CLUSTERDOWN" | "NOAUTH")
+        )
     }
 }
 

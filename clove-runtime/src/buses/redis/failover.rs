@@ -60,9 +60,9 @@ impl FailoverGuard {
             *self.shortfall.lock() = Some((Instant::now(), copies));
         }
         match sentinels.view().await {
-            Some(view) if view.is_failing_over || view.primary.addr() != primary => {
-                Err(BrokerError::unknown(format!("Sentinel is replacing Redis at {primary}")))
-            }
+            Some(view) if view.is_failing_over || view.primary.addr() != primary => Err(
+                BrokerError::unknown(format!("Sentinel is replacing Redis at {primary}")),
+            ),
             // Sentinels that are down must not stop publishing.
             _ => Ok(()),
         }

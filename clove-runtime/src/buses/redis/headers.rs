@@ -7,7 +7,9 @@ use crate::Headers;
 
 /// `None` if it is not an object.
 pub(super) fn parse(json: &[u8]) -> Option<Headers> {
-    serde_json::from_slice(json).ok().or_else(|| parse_foreign(json))
+    serde_json::from_slice(json)
+        .ok()
+        .or_else(|| parse_foreign(json))
 }
 
 /// Other producers write numbers, nulls and stray bytes.
@@ -37,14 +39,22 @@ mod tests {
         let mut text = || crate::text::noise(&mut rng, "\"\\\0\n/é🎉az", 0..5);
         for _ in 0..1000 {
             let headers: Headers = (0..4).map(|_| (text(), text())).collect();
-            assert!(parse(encode(&headers).as_bytes()).unwrap().iter().eq(&headers));
+            assert!(
+                parse(encode(&headers).as_bytes())
+                    .unwrap()
+                    .iter()
+                    .eq(&headers)
+            );
         }
     }
 
     #[test]
     fn other_producers_values_become_text() {
         let headers = parse(b"{\"n\":7,\"b\":true,\"gone\":null,\"raw\":\"a\xff\"}").unwrap();
-        assert_eq!(encode(&headers), "{\"n\":\"7\",\"b\":\"true\",\"raw\":\"a\u{fffd}\"}");
+        assert_eq!(
+            encode(&headers),
+            "{\"n\":\"7\",\"b\":\"true\",\"raw\":\"a\u{fffd}\"}"
+        );
         assert_eq!(parse(b"[1]"), None);
     }
 }

@@ -24,7 +24,11 @@ pub(super) struct ConnectOptions {
 
 impl Default for ConnectOptions {
     fn default() -> Self {
-        Self { timeout: Duration::from_secs(5), tls: None, credentials: None }
+        Self {
+            timeout: Duration::from_secs(5),
+            tls: None,
+            credentials: None,
+        }
     }
 }
 
@@ -46,7 +50,11 @@ impl Link {
     ) -> BoxFuture<'static, Result<Self>> {
         // Boxed, so that the client is compiled here and not in each application.
         Box::pin(async move {
-            let ConnectOptions { timeout, tls, credentials } = options;
+            let ConnectOptions {
+                timeout,
+                tls,
+                credentials,
+            } = options;
             check_durations(&[("command_timeout", timeout)])?;
             Tls::refuse_for_own_client(tls.as_ref()).map_err(BrokerError::invalid)?;
             let problem = format!("cannot use {}", client.describe());
@@ -58,7 +66,9 @@ impl Link {
             };
             let opened = with_timeout(timeout, opening).await;
             opened.map_err(|cause| {
-                BrokerError::new(error::kind_of(&cause), problem).with_source(cause).into()
+                BrokerError::new(error::kind_of(&cause), problem)
+                    .with_source(cause)
+                    .into()
             })
         })
     }
@@ -69,7 +79,12 @@ impl Link {
     }
 
     fn new(server: Arc<Server>, timeout: Duration) -> Self {
-        Self { server, timeout, connection: Reconnecting::default(), is_proxy: false.into() }
+        Self {
+            server,
+            timeout,
+            connection: Reconnecting::default(),
+            is_proxy: false.into(),
+        }
     }
 
     pub(super) fn server(&self) -> &Server {
@@ -124,7 +139,10 @@ impl Link {
         command: &Cmd,
         deadline: Instant,
     ) -> Result<Value, BrokerError> {
-        self.exchange(deadline, |connection| async move { connection.send(command).await }).await
+        self.exchange(deadline, |connection| async move {
+            connection.send(command).await
+        })
+        .await
     }
 
     /// Runs `send` on the connection, and drops the connection if the result shows that it is bad.
@@ -182,7 +200,8 @@ impl Link {
 
     /// Like [`disconnect`](Self::disconnect), unless `failed` has been replaced already.
     pub(super) fn forget(&self, failed: &Connection) {
-        self.connection.forget_if(|current| std::ptr::eq(current, failed));
+        self.connection
+            .forget_if(|current| std::ptr::eq(current, failed));
     }
 
     /// For a command that was sent and ran out of time.
@@ -200,12 +219,18 @@ impl Link {
 /// For a boot at which the first connection opened and a subscription's did not. A server at its limit
 /// answers `ERR`, and closes the connection so soon that even this is often lost.
 pub(super) fn advise_on_maxclients(cause: Error) -> Error {
-    if cause.find().and_then(BrokerError::code).is_some_and(|code| code != "ERR") {
+    if cause
+        .find()
+        .and_then(BrokerError::code)
+        .is_some_and(|code| code != "ERR")
+    {
         return cause;
     }
     let advice = format!(
         "{cause}. In each replica the bus needs up to two connections, and one for each \
          subscription: check that the server's `maxclients` leaves room for them"
     );
-    BrokerError::new(error::kind_of(&cause), advice).with_source(cause).into()
+    BrokerError::new(error::kind_of(&cause), advice)
+        .with_source(cause)
+        .into()
 }

@@ -88,13 +88,19 @@ impl Dialer {
                 connection
             } else {
                 let client = redis::Client::open(server)?;
-                client.get_multiplexed_async_connection_with_config(&config).await?
+                client
+                    .get_multiplexed_async_connection_with_config(&config)
+                    .await?
             };
             if let Some(credentials) = self.credentials.clone() {
                 let renewing = credentials.keep_logged_in(connection.clone());
                 tasks.push(AbortOnDropHandle::new(tokio::spawn(renewing)));
             }
-            Ok(Node { address, connection, _tasks: tasks })
+            Ok(Node {
+                address,
+                connection,
+                _tasks: tasks,
+            })
         })
     }
 
@@ -118,16 +124,30 @@ impl Dialer {
     }
 
     async fn with_current_login(&self, server: &ConnectionInfo) -> Result<ConnectionInfo> {
-        let Some(credentials) = &self.credentials else { return Ok(server.clone()) };
+        let Some(credentials) = &self.credentials else {
+            return Ok(server.clone());
+        };
         let (user, password) = credentials.fetch().await?;
-        let settings = server.redis_settings().clone().set_username(user).set_password(password);
+        let settings = server
+            .redis_settings()
+            .clone()
+            .set_username(user)
+            .set_password(password);
         Ok(server.clone().set_redis_settings(settings))
     }
 
     /// `None` where the `redis` crate opens the socket.
     async fn open_tls(&self, server: &ConnectionInfo) -> Result<Option<TlsStream<TcpStream>>> {
-        let Some(tls) = &self.tls else { return Ok(None) };
-        let ConnectionAddr::TcpTls { host, port, insecure: false, .. } = server.addr() else {
+        let Some(tls) = &self.tls else {
+            return Ok(None);
+        };
+        let ConnectionAddr::TcpTls {
+            host,
+            port,
+            insecure: false,
+            ..
+        } = server.addr()
+        else {
             return Ok(None);
         };
         let socket = TcpStream::connect((host.as_str(), *port)).await?;

@@ -23,7 +23,10 @@ pub(super) use script;
 
 impl Script {
     pub(super) const fn new(source: &'static str, hash: fn() -> String) -> Self {
-        Self { source, hash: LazyLock::new(hash) }
+        Self {
+            source,
+            hash: LazyLock::new(hash),
+        }
     }
 
     /// A command that runs it if the server has it. Its arguments may follow.

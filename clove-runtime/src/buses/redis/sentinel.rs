@@ -38,18 +38,33 @@ pub(super) struct Service {
 impl Service {
     /// The client does not tell its service's name, so that is found by its primary's address.
     pub(super) async fn of(client: &mut SentinelClient) -> Result<Self> {
-        let primary = client.async_get_client().await?.get_connection_info().clone();
-        let sentinel = client.async_get_sentinel_client().await?.get_connection_info().clone();
+        let primary = client
+            .async_get_client()
+            .await?
+            .get_connection_info()
+            .clone();
+        let sentinel = client
+            .async_get_sentinel_client()
+            .await?
+            .get_connection_info()
+            .clone();
         let node = Dialer::default().open(&sentinel).await?;
         let services: Vec<Record> = node.query(cmd("SENTINEL").arg("MASTERS")).await?;
         let is_ours = |record: &Record| {
             server_in(record, &primary).is_some_and(|it| it.addr() == primary.addr())
         };
-        let name = services.into_iter().find(is_ours).and_then(|mut it| it.remove("name"));
+        let name = services
+            .into_iter()
+            .find(is_ours)
+            .and_then(|mut it| it.remove("name"));
         let name = name.ok_or_else(|| {
             BrokerError::not_sent("the Sentinels disagree on the primary: try again")
         })?;
-        Ok(Self { name, sentinels: vec![sentinel], primary })
+        Ok(Self {
+            name,
+            sentinels: vec![sentinel],
+            primary,
+        })
     }
 }
 
@@ -81,14 +96,20 @@ impl Sentinels {
             members: Mutex::new(service.sentinels.iter().cloned().map(Member::new).collect()),
             service,
             // Sentinels have a login of their own.
-            dialer: Dialer { credentials: None, ..dialer.clone() },
+            dialer: Dialer {
+                credentials: None,
+                ..dialer.clone()
+            },
             patience: MAX_PATIENCE.min(timeout / 3),
             latest: watch::Sender::new(None),
         });
         group.query(group.all()).await?;
         group.discover().await;
         let polling = tokio::spawn(Arc::clone(&group).poll(own_client));
-        Ok(Self { group, _polling: AbortOnDropHandle::new(polling) })
+        Ok(Self {
+            group,
+            _polling: AbortOnDropHandle::new(polling),
+        })
     }
 
     /// Asks those that have been answering. `None` if none does.
@@ -109,12 +130,20 @@ impl Sentinels {
 
     /// As of the latest answer.
     pub(super) fn replicas(&self) -> u64 {
-        self.group.latest.borrow().as_ref().map_or(0, |view| view.replicas)
+        self.group
+            .latest
+            .borrow()
+            .as_ref()
+            .map_or(0, |view| view.replicas)
     }
 
     /// As of the latest answer.
     pub(super) fn has_replaced(&self, primary: &ConnectionAddr) -> bool {
-        self.group.latest.borrow().as_ref().is_some_and(|view| view.primary.addr() != primary)
+        self.group
+            .latest
+            .borrow()
+            .as_ref()
+            .is_some_and(|view| view.primary.addr() != primary)
     }
 
     pub(super) async fn replaced(&self, primary: &ConnectionAddr) {
@@ -141,7 +170,11 @@ struct Member {
 
 impl Member {
     fn new(server: ConnectionInfo) -> Arc<Self> {
-        Arc::new(Self { server, connection: Reconnecting::default(), is_silent: false.into() })
+        Arc::new(Self {
+            server,
+            connection: Reconnecting::default(),
+            is_silent: false.into(),
+        })
     }
 }
 
@@ -178,7 +211,9 @@ impl Group {
             views.max_by_key(|view| (view.epoch, view.is_failing_over, view.replicas))
         else {
             let errors: Vec<_> = answers.into_iter().filter_map(Result::err).collect();
-            let kind = errors.first().map_or(BrokerErrorKind::NotSent, error::kind_of);
+            let kind = errors
+                .first()
+                .map_or(BrokerErrorKind::NotSent, error::kind_of);
             let causes: Vec<_> = errors.iter().map(ToString::to_string).collect();
             let text = format!("no Sentinel answered: {}", causes.join("; "));
             return Err(BrokerError::new(kind, text).into());
@@ -190,16 +225,26 @@ impl Group {
     async fn query_one(&self, member: &Member) -> Result<View> {
         let mut commands = redis::pipe();
         for command in ["MASTER", "GET-MASTER-ADDR-BY-NAME"] {
-            commands.cmd("SENTINEL").arg(command).arg(&self.service.name);
+            commands
+                .cmd("SENTINEL")
+                .arg(command)
+                .arg(&self.service.name);
         }
         let (record, (host, port)): (Record, (String, u16)) =
             error::parse(Value::Array(self.send(member, &commands).await?))?;
-        let number = |name| record.get(name).and_then(|text| text.parse().ok()).unwrap_or(0);
+        let number = |name| {
+            record
+                .get(name)
+                .and_then(|text| text.parse().ok())
+                .unwrap_or(0)
+        };
         let primary = at_address(&self.service.primary, &host, port);
         // The record names the old primary until every replica follows the new one.
         let is_promoted =
             server_in(&record, &primary).is_some_and(|it| it.addr() != primary.addr());
-        let is_flagged = record.get("flags").is_some_and(|it| it.contains("failover_in_progress"));
+        let is_flagged = record
+            .get("flags")
+            .is_some_and(|it| it.contains("failover_in_progress"));
         Ok(View {
             primary,
             is_failing_over: is_flagged && !is_promoted,
@@ -211,14 +256,28 @@ impl Group {
     /// Learns of the Sentinels that the application did not name, and forgets those that have left.
     async fn discover(&self) {
         let mut command = redis::pipe();
-        command.cmd("SENTINEL").arg("SENTINELS").arg(&self.service.name);
+        command
+            .cmd("SENTINEL")
+            .arg("SENTINELS")
+            .arg(&self.service.name);
         let answering = self.answering();
         let answers = join_all(answering.iter().map(|member| self.send(member, &command))).await;
-        let lists = answers.into_iter().flatten().flatten().flat_map(error::parse::<Vec<Record>>);
+        let lists = answers
+            .into_iter()
+            .flatten()
+            .flatten()
+            .flat_map(error::parse::<Vec<Record>>);
         let named = &self.service.sentinels;
-        let mut known: Vec<_> =
-            lists.flatten().filter_map(|it| server_in(&it, &named[0])).collect();
-        known.extend(named.iter().chain(answering.iter().map(|member| &member.server)).cloned());
+        let mut known: Vec<_> = lists
+            .flatten()
+            .filter_map(|it| server_in(&it, &named[0]))
+            .collect();
+        known.extend(
+            named
+                .iter()
+                .chain(answering.iter().map(|member| &member.server))
+                .cloned(),
+        );
         self.members
             .lock()
             .retain(|member| known.iter().any(|it| it.addr() == member.server.addr()));
@@ -228,7 +287,10 @@ impl Group {
     fn add(&self, servers: impl IntoIterator<Item = ConnectionInfo>) {
         let mut members = self.members.lock();
         for server in servers {
-            if members.iter().all(|member| member.server.addr() != server.addr()) {
+            if members
+                .iter()
+                .all(|member| member.server.addr() != server.addr())
+            {
                 members.push(Member::new(server));
             }
         }
@@ -236,7 +298,10 @@ impl Group {
 
     async fn send(&self, member: &Member, commands: &Pipeline) -> Result<Vec<Value>> {
         let exchange = async {
-            let node = member.connection.get(|| self.dialer.open(&member.server)).await?;
+            let node = member
+                .connection
+                .get(|| self.dialer.open(&member.server))
+                .await?;
             Result::<_>::Ok(node.send_all(commands).await?)
         };
         let replies = with_timeout(self.patience, exchange).await;
@@ -244,11 +309,18 @@ impl Group {
         if replies.is_err() {
             member.connection.forget_if(|_| true);
         }
-        Ok(replies?.into_iter().map(error::check).collect::<Result<_, _>>()?)
+        Ok(replies?
+            .into_iter()
+            .map(error::check)
+            .collect::<Result<_, _>>()?)
     }
 }
 
 /// The server that `record` is about, with the login and settings of `like`.
 fn server_in(record: &Record, like: &ConnectionInfo) -> Option<ConnectionInfo> {
-    Some(at_address(like, record.get("ip")?, record.get("port")?.parse().ok()?))
+    Some(at_address(
+        like,
+        record.get("ip")?,
+        record.get("port")?.parse().ok()?,
+    ))
 }

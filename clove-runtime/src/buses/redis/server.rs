@@ -46,19 +46,28 @@ pub(super) enum Given {
 
 impl From<redis::Client> for Client {
     fn from(client: redis::Client) -> Self {
-        Self { given: Given::Servers(vec![client.get_connection_info().clone()]), tls: None }
+        Self {
+            given: Given::Servers(vec![client.get_connection_info().clone()]),
+            tls: None,
+        }
     }
 }
 
 impl From<SentinelClient> for Client {
     fn from(client: SentinelClient) -> Self {
-        Self { given: Given::SentinelClient(Box::new(client)), tls: None }
+        Self {
+            given: Given::SentinelClient(Box::new(client)),
+            tls: None,
+        }
     }
 }
 
 impl From<ClusterClient> for Client {
     fn from(client: ClusterClient) -> Self {
-        Self { given: Given::ClusterClient(Box::new(client)), tls: None }
+        Self {
+            given: Given::ClusterClient(Box::new(client)),
+            tls: None,
+        }
     }
 }
 
@@ -67,7 +76,10 @@ impl Client {
     pub(super) fn describe(&self) -> String {
         match &self.given {
             Given::Servers(servers) => {
-                let addresses = servers.iter().take(3).map(|server| server.addr().to_string());
+                let addresses = servers
+                    .iter()
+                    .take(3)
+                    .map(|server| server.addr().to_string());
                 format!("Redis at {}", addresses.collect::<Vec<_>>().join(", "))
             }
             Given::Service(_) | Given::SentinelClient(_) => "Redis behind Sentinel".to_owned(),
@@ -126,7 +138,11 @@ impl Connection {
 
     /// `None` on a cluster.
     pub(super) fn address(&self) -> Option<&ConnectionAddr> {
-        if let Self::Single(node) = self { Some(&node.address) } else { None }
+        if let Self::Single(node) = self {
+            Some(&node.address)
+        } else {
+            None
+        }
     }
 }
 
@@ -170,12 +186,12 @@ impl Deployment {
                     Purpose::PubSub => Self::AnyOf(servers),
                 })
             }
-            Some("sentinel") => {
-                Err(invalid("this is a Sentinel: write `redis+sentinel://host:port/<service>`"))
-            }
-            Some(_) if servers.len() > 1 => {
-                Err(invalid("the URL lists several servers, but they are not a cluster: name one"))
-            }
+            Some("sentinel") => Err(invalid(
+                "this is a Sentinel: write `redis+sentinel://host:port/<service>`",
+            )),
+            Some(_) if servers.len() > 1 => Err(invalid(
+                "the URL lists several servers, but they are not a cluster: name one",
+            )),
             _ => Ok(Self::AnyOf(servers)),
         }
     }
@@ -189,12 +205,21 @@ impl Server {
         timeout: Duration,
     ) -> Result<Self> {
         let description = client.describe();
-        let dialer = Dialer { tls: client.tls, credentials };
+        let dialer = Dialer {
+            tls: client.tls,
+            credentials,
+        };
         let io = IoThread::start()?;
         // The Sentinels are watched from there, so that no handler can hide a failover.
-        let deployment =
-            io.enter(Deployment::find(client.given, &dialer, purpose, timeout)).await?;
-        Ok(Self { deployment, dialer, description, io })
+        let deployment = io
+            .enter(Deployment::find(client.given, &dialer, purpose, timeout))
+            .await?;
+        Ok(Self {
+            deployment,
+            dialer,
+            description,
+            io,
+        })
     }
 
     /// The thread for the subscriptions' connections.
@@ -203,7 +228,10 @@ impl Server {
     }
 
     pub(super) fn is_cluster(&self) -> bool {
-        matches!(self.deployment, Deployment::Cluster(_) | Deployment::ClusterClient(_))
+        matches!(
+            self.deployment,
+            Deployment::Cluster(_) | Deployment::ClusterClient(_)
+        )
     }
 
     /// For a command that was not sent, because no connection could be opened.
@@ -217,7 +245,9 @@ impl Server {
         command: &Cmd,
         timeout: Duration,
     ) -> Option<Vec<Value>> {
-        let Deployment::Cluster(nodes) = &self.deployment else { return None };
+        let Deployment::Cluster(nodes) = &self.deployment else {
+            return None;
+        };
         let send = |node| async move {
             Result::<_>::Ok(self.dialer.open(node).await?.send(command).await?)
         };
@@ -231,7 +261,11 @@ impl Server {
     }
 
     pub(super) fn sentinels(&self) -> Option<&Sentinels> {
-        if let Deployment::Sentinel(sentinels) = &self.deployment { Some(sentinels) } else { None }
+        if let Deployment::Sentinel(sentinels) = &self.deployment {
+            Some(sentinels)
+        } else {
+            None
+        }
     }
 
     /// `patience` must outlast any command. Callers set the real deadlines.
@@ -262,13 +296,18 @@ impl Server {
     pub(super) async fn connect_pubsub(&self) -> Result<(PubSub, Option<ConnectionAddr>)> {
         match &self.deployment {
             Deployment::AnyOf(servers) | Deployment::Cluster(servers) => {
-                let attempts: Vec<_> =
-                    servers.iter().map(|it| self.dialer.open_pubsub(it)).collect();
+                let attempts: Vec<_> = servers
+                    .iter()
+                    .map(|it| self.dialer.open_pubsub(it))
+                    .collect();
                 Ok((select_ok(attempts).await?.0, None))
             }
             Deployment::Sentinel(sentinels) => {
                 let primary = sentinels.primary().await?;
-                Ok((self.dialer.open_pubsub(&primary).await?, Some(primary.addr().clone())))
+                Ok((
+                    self.dialer.open_pubsub(&primary).await?,
+                    Some(primary.addr().clone()),
+                ))
             }
             Deployment::ClusterClient(_) => Err(invalid(ONE_NODE_AT_A_TIME)),
         }
@@ -292,7 +331,9 @@ fn invalid(text: &str) -> Error {
 async fn hello(node: &Node) -> Result<Option<String>> {
     // `HELLO` is open to every user, unlike `INFO`. Its bare form arrived in 6.2.
     match node.query::<HashMap<String, Value>>(&cmd("HELLO")).await {
-        Ok(mut hello) => Ok(hello.remove("mode").and_then(|mode| error::parse(mode).ok())),
+        Ok(mut hello) => Ok(hello
+            .remove("mode")
+            .and_then(|mode| error::parse(mode).ok())),
         Err(error) if error.code() == Some("ERR") => refuse_if_old(node).await.map(|()| None),
         Err(error) => Err(error.into()),
     }
@@ -300,11 +341,20 @@ async fn hello(node: &Node) -> Result<Option<String>> {
 
 /// A server without `HELLO` is old, or it is behind a proxy that knows few commands.
 async fn refuse_if_old(node: &Node) -> Result<()> {
-    let info = node.query::<redis::InfoDict>(cmd("INFO").arg("server")).await;
-    let Some(version) = info.ok().and_then(|info| info.get::<String>("redis_version")) else {
+    let info = node
+        .query::<redis::InfoDict>(cmd("INFO").arg("server"))
+        .await;
+    let Some(version) = info
+        .ok()
+        .and_then(|info| info.get::<String>("redis_version"))
+    else {
         return Ok(());
     };
-    if version.split('.').map_while(|part| part.parse::<u32>().ok()).lt([6, 2]) {
+    if version
+        .split('.')
+        .map_while(|part| part.parse::<u32>().ok())
+        .lt([6, 2])
+    {
         return Err(invalid(&format!(
             "the server is Redis {version}, and Clove needs Redis 6.2 or later: upgrade it"
         )));

@@ -27,7 +27,9 @@ pub(super) fn open(url: &str, tls: Option<Tls>) -> Result<Client, BrokerError> {
 fn client_for(url: &str, tls: Option<Tls>) -> Result<Client> {
     let url = Url::split(url.trim())?;
     let tls = if matches!(url.scheme, "rediss" | "valkeys") {
-        Some(TlsConnector::from(Arc::new(tls.unwrap_or_default().client_config()?)))
+        Some(TlsConnector::from(Arc::new(
+            tls.unwrap_or_default().client_config()?,
+        )))
     } else {
         Tls::for_url(tls, false, "rediss")?;
         None
@@ -35,7 +37,10 @@ fn client_for(url: &str, tls: Option<Tls>) -> Result<Client> {
     let given = if url.is_sentinel {
         Given::Service(Box::new(service(&url)?))
     } else {
-        let servers = url.hosts.split(',').map(|host| url.address(url.credentials, host, url.rest));
+        let servers = url
+            .hosts
+            .split(',')
+            .map(|host| url.address(url.credentials, host, url.rest));
         Given::Servers(servers.collect::<Result<_>>()?)
     };
     Ok(Client { given, tls })
@@ -51,19 +56,34 @@ fn service(url: &Url) -> Result<Service> {
         );
     }
     let parameter = |name| {
-        let value = query.split('&').find_map(|pair| pair.strip_prefix(name)).unwrap_or_default();
+        let value = query
+            .split('&')
+            .find_map(|pair| pair.strip_prefix(name))
+            .unwrap_or_default();
         // Before a host, these would end the login, and a part of it would be taken for the address.
-        value.replace('/', "%2F").replace('?', "%3F").replace('#', "%23")
+        value
+            .replace('/', "%2F")
+            .replace('?', "%3F")
+            .replace('#', "%23")
     };
-    let own_credentials =
-        format!("{}:{}@", parameter("sentinel_username="), parameter("sentinel_password="));
+    let own_credentials = format!(
+        "{}:{}@",
+        parameter("sentinel_username="),
+        parameter("sentinel_password=")
+    );
     let with_port = |host: &str| {
         // The colons of an IPv6 address are in brackets.
         let has_port = host.rsplit(']').next().is_some_and(|end| end.contains(':'));
-        if has_port { host.to_owned() } else { format!("{host}:26379") }
+        if has_port {
+            host.to_owned()
+        } else {
+            format!("{host}:26379")
+        }
     };
-    let sentinels =
-        url.hosts.split(',').map(|host| url.address(&own_credentials, &with_port(host), ""));
+    let sentinels = url
+        .hosts
+        .split(',')
+        .map(|host| url.address(&own_credentials, &with_port(host), ""));
     Ok(Service {
         name: service.to_owned(),
         sentinels: sentinels.collect::<Result<_>>()?,
@@ -85,8 +105,9 @@ struct Url<'a> {
 impl<'a> Url<'a> {
     /// No error quotes the URL: one that does not parse has no known place for its password.
     fn split(url: &'a str) -> Result<Self> {
-        let (scheme, url) =
-            url.split_once("://").ok_or("a Redis URL begins with `redis://` or `rediss://`")?;
+        let (scheme, url) = url
+            .split_once("://")
+            .ok_or("a Redis URL begins with `redis://` or `rediss://`")?;
         let (authority, rest) = url.split_at(url.find(['/', '?', '#']).unwrap_or(url.len()));
         if !authority.is_empty() && rest.contains('@') {
             return Err(
@@ -133,10 +154,16 @@ mod tests {
     fn no_url_panics_or_shows_its_password() {
         let mut rng = fastrand::Rng::with_seed(11);
         for _ in 0..3000 {
-            let scheme =
-                rng.choice(["redis://", "redis+sentinel://", "http://", "redis:/", ""]).unwrap();
+            let scheme = rng
+                .choice(["redis://", "redis+sentinel://", "http://", "redis:/", ""])
+                .unwrap();
             let mut noise = || crate::text::noise(&mut rng, "@:/?#,[]% é", 0..3);
-            let url = format!("{scheme}user:SECRET{}SECRET@host{}/0{}", noise(), noise(), noise());
+            let url = format!(
+                "{scheme}user:SECRET{}SECRET@host{}/0{}",
+                noise(),
+                noise(),
+                noise()
+            );
             let shown =
                 open(&url, None).map_or_else(|error| error.to_string(), |client| client.describe());
             assert!(!shown.contains("SECRET"), "{url} gave {shown}");

@@ -43,7 +43,10 @@ pub(crate) async fn retry_until<T, F: Future<Output = Result<T>>>(
 /// Refuses an option that is under a millisecond, which brokers read as "for ever", or over a year.
 pub(crate) fn check_durations(options: &[(&str, Duration)]) -> Result<()> {
     let sensible = Duration::from_millis(1)..=Duration::from_secs(365 * 24 * 3600);
-    match options.iter().find(|(_, duration)| !sensible.contains(duration)) {
+    match options
+        .iter()
+        .find(|(_, duration)| !sensible.contains(duration))
+    {
         Some((name, duration)) => {
             let text = format!("`{name}` is {duration:?}: set it between 1 ms and a year");
             Err(BrokerError::invalid(text).into())

@@ -27,8 +27,11 @@ pub(crate) fn copy(message: &Message, headers: &Headers) -> Headers {
         (TIMESTAMP, message.timestamp().map(write_time)),
     ];
     let mut headers = headers.clone();
-    headers
-        .extend(reserved.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))));
+    headers.extend(
+        reserved
+            .into_iter()
+            .filter_map(|(name, value)| Some((name.to_owned(), value?))),
+    );
     headers
 }
 
@@ -63,7 +66,9 @@ pub(crate) fn restore(mut message: Message, headers: Headers, is_copy: bool) -> 
     if is_copy || timestamp.is_some() {
         message = message.with_timestamp(timestamp);
     }
-    message.with_key(headers.get(KEY).map(String::as_str)).with_headers(headers)
+    message
+        .with_key(headers.get(KEY).map(String::as_str))
+        .with_headers(headers)
 }
 
 /// Reads what [`dead_copy`] wrote, and returns the restored message too.
@@ -71,10 +76,15 @@ pub(crate) fn dead_letter(message: Message, headers: Headers) -> (DeadLetter, Me
     let text = |name| headers.get(name).cloned();
     let id = text(LETTER).unwrap_or_default();
     let reason = text(REASON).unwrap_or_else(|| "no reason was stored".into());
-    let failures = text(FAILURES).and_then(|count| count.parse().ok()).unwrap_or(0);
+    let failures = text(FAILURES)
+        .and_then(|count| count.parse().ok())
+        .unwrap_or(0);
     let dead_at = read_time(&headers, DEAD_AT).unwrap_or(SystemTime::UNIX_EPOCH);
     let message = restore(message, headers, true);
-    (DeadLetter::new(id, &message, &reason, failures, dead_at), message)
+    (
+        DeadLetter::new(id, &message, &reason, failures, dead_at),
+        message,
+    )
 }
 
 /// Drops the producer's largest headers until the rest take `limit` bytes, so that a broker with a limit
@@ -84,10 +94,15 @@ pub(crate) fn shrink(headers: &mut Headers, limit: usize, size: impl Fn(&str, &s
     if total <= limit {
         return;
     }
-    let mut largest_first: Vec<_> =
-        headers.iter().map(|(name, value)| (size(name, value), name.clone())).collect();
+    let mut largest_first: Vec<_> = headers
+        .iter()
+        .map(|(name, value)| (size(name, value), name.clone()))
+        .collect();
     largest_first.sort_by_key(|(size, name)| {
-        (name.starts_with("x-clove-") && *size < limit / 4, usize::MAX - size)
+        (
+            name.starts_with("x-clove-") && *size < limit / 4,
+            usize::MAX - size,
+        )
     });
     for (size, name) in largest_first {
         if total > limit {
@@ -100,7 +115,10 @@ pub(crate) fn shrink(headers: &mut Headers, limit: usize, size: impl Fn(&str, &s
 
 /// The text of a [`TIMESTAMP`].
 pub(crate) fn write_time(time: SystemTime) -> String {
-    time.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default().as_millis().to_string()
+    time.duration_since(SystemTime::UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis()
+        .to_string()
 }
 
 fn read_time(headers: &Headers, name: &str) -> Option<SystemTime> {
@@ -122,13 +140,17 @@ mod tests {
                 .then(|| SystemTime::UNIX_EPOCH + Duration::from_millis(rng.u64(..1 << 45)));
             let failures = rng.u32(..3);
             let mut text = || noise(&mut rng, "a: \r\né", 0..4);
-            let (id, key) =
-                (Some(text()).filter(|it| it.len() != 1), Some(text()).filter(|it| it.len() != 1));
+            let (id, key) = (
+                Some(text()).filter(|it| it.len() != 1),
+                Some(text()).filter(|it| it.len() != 1),
+            );
             let was = Message::new(&subscription, "")
                 .with_channel(&text())
                 .with_id(id.as_deref())
                 .with_key(key.as_deref());
-            let was = was.with_timestamp(time).with_headers([(text(), text())].into());
+            let was = was
+                .with_timestamp(time)
+                .with_headers([(text(), text())].into());
             let stored = Message::new(&subscription, "")
                 .with_id(Some("new"))
                 .with_timestamp(Some(SystemTime::now()));
@@ -140,7 +162,10 @@ mod tests {
                 (is.channel(), is.id(), is.key(), is.failures()),
                 (was.channel(), was.id(), was.key(), failures)
             );
-            assert_eq!((is.timestamp(), is.headers()), (was.timestamp(), was.headers()));
+            assert_eq!(
+                (is.timestamp(), is.headers()),
+                (was.timestamp(), was.headers())
+            );
             let (letter, _) = dead_letter(stored, dead_copy(&was, "why", 7));
             assert_eq!(
                 (letter.reason.as_str(), letter.failures, &letter.headers),
@@ -152,8 +177,9 @@ mod tests {
     #[test]
     fn shrinking_keeps_the_small_and_the_reserved() {
         let sizes = [("big", 900), ("small", 10), (REASON, 100), ("medium", 450)];
-        let mut headers: Headers =
-            sizes.map(|(name, size)| (name.to_owned(), "x".repeat(size))).into();
+        let mut headers: Headers = sizes
+            .map(|(name, size)| (name.to_owned(), "x".repeat(size)))
+            .into();
         shrink(&mut headers, 500, |_, value| value.len());
         assert!(
             headers.len() == 2 && headers.contains_key(REASON) && headers.contains_key("small")

@@ -20,7 +20,10 @@ pub(crate) struct Reconnecting<T> {
 
 impl<T> Default for Reconnecting<T> {
     fn default() -> Self {
-        Self { current: None.into(), last_failure: None.into() }
+        Self {
+            current: None.into(),
+            last_failure: None.into(),
+        }
     }
 }
 
@@ -42,13 +45,17 @@ impl<T> Reconnecting<T> {
         if let Some(connection) = self.current() {
             return Ok(connection);
         }
-        if let Some((_, cause)) =
-            last_failure.as_ref().filter(|(at, _)| at.elapsed() < REMEMBER_FAILURE)
+        if let Some((_, cause)) = last_failure
+            .as_ref()
+            .filter(|(at, _)| at.elapsed() < REMEMBER_FAILURE)
         {
             return Err(cause.clone().into());
         }
         let dialled = Box::pin(dial()).await.map(Arc::new);
-        *last_failure = dialled.as_ref().err().map(|error| (Instant::now(), remember(error)));
+        *last_failure = dialled
+            .as_ref()
+            .err()
+            .map(|error| (Instant::now(), remember(error)));
         *self.current.lock() = dialled.as_ref().ok().cloned();
         dialled
     }
@@ -61,6 +68,8 @@ impl<T> Reconnecting<T> {
 
 /// An `Error` cannot be cloned for each of those who ask.
 fn remember(error: &Error) -> BrokerError {
-    let kind = error.find().map_or(BrokerErrorKind::NotSent, BrokerError::kind);
+    let kind = error
+        .find()
+        .map_or(BrokerErrorKind::NotSent, BrokerError::kind);
     BrokerError::new(kind, error)
 }

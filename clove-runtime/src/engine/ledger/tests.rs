@@ -29,7 +29,11 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let events = [Event::WaitedTooLong, Event::QuarantineDue, Event::QuarantineEmpty];
+    let events = [
+        Event::WaitedTooLong,
+        Event::QuarantineDue,
+        Event::QuarantineEmpty,
+    ];
     prop_oneof![
         8 => (0_u32..5, 0_u32..9).prop_map(|(count, n)| Step::Receive { count, suspects: n / 7 }),
         16 => (0..SLOTS).prop_map(Step::Start),
@@ -83,13 +87,20 @@ impl Model {
             self.last_received += 1;
             self.places.insert(self.last_received, place);
             let message = Message::new(&Subscription::new("c", "s"), "body");
-            Delivery { message, receipt: self.last_received }
+            Delivery {
+                message,
+                receipt: self.last_received,
+            }
         };
         (0..count).map(arrive).collect()
     }
 
     fn shift(&mut self, receipt: u32, from: Place, to: Place) {
-        assert_eq!(self.places.insert(receipt, to), Some(from), "message {receipt}");
+        assert_eq!(
+            self.places.insert(receipt, to),
+            Some(from),
+            "message {receipt}"
+        );
     }
 
     fn take(&mut self, step: Step) {
@@ -112,9 +123,14 @@ impl Model {
                 }
             }
             Step::Finish { slot, rejects } => {
-                let Some(delivery) = self.running[slot].take() else { return };
+                let Some(delivery) = self.running[slot].take() else {
+                    return;
+                };
                 self.shift(delivery.receipt, Place::Running, Place::Judged);
-                let reject = Outcome::Reject { reason: String::new(), failures: 0 };
+                let reject = Outcome::Reject {
+                    reason: String::new(),
+                    failures: 0,
+                };
                 self.ledger.finish(
                     slot,
                     delivery,
@@ -125,7 +141,9 @@ impl Model {
             Step::AnswerAcks { refuses_first } => {
                 let acks = self.ledger.unsettled().acks().to_vec();
                 let (failed, acked) = acks.split_at(usize::from(refuses_first).min(acks.len()));
-                self.ledger.unsettled_mut().acks_answered(acks.len(), &[0][..failed.len()]);
+                self.ledger
+                    .unsettled_mut()
+                    .acks_answered(acks.len(), &[0][..failed.len()]);
                 for receipt in acked {
                     assert_eq!(self.places.remove(receipt), Some(Place::Judged));
                 }
@@ -137,7 +155,11 @@ impl Model {
                 }
                 let (ticket, write) = self.sent.remove(which);
                 self.ledger.unsettled_mut().mark_accepted(ticket);
-                let place = if write.is_move() { Place::Moving } else { Place::Judged };
+                let place = if write.is_move() {
+                    Place::Moving
+                } else {
+                    Place::Judged
+                };
                 for receipt in write.receipts() {
                     assert_eq!(self.places.remove(receipt), Some(place));
                 }
@@ -169,7 +191,11 @@ impl Model {
             if write.is_move() {
                 assert_eq!(self.fetches, 0, "the broker would send them straight back");
                 let is_release = matches!(*write, Write::Release(_));
-                let from = if is_release { Place::Waiting } else { Place::Suspect };
+                let from = if is_release {
+                    Place::Waiting
+                } else {
+                    Place::Suspect
+                };
                 assert!(write.receipts().is_sorted());
                 for receipt in write.receipts() {
                     self.shift(*receipt, from, Place::Moving);

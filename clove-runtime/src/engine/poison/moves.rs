@@ -38,5 +38,7 @@ pub(in crate::engine) async fn to_quarantine<S: Source>(
     policy: &Policy,
     suspect: &Delivery<S::Receipt>,
 ) -> Result<()> {
-    source.quarantine(suspect, &policy.headers_for_quarantine(&suspect.message)).await
+    source
+        .quarantine(suspect, &policy.headers_for_quarantine(&suspect.message))
+        .await
 }

@@ -38,7 +38,12 @@ pub(super) enum Queue {
 
 impl Policy {
     pub(in crate::engine) fn new(terms: &Terms, order: Order, slots: usize) -> Self {
-        Self { max_deliveries: terms.max_deliveries, release: terms.release, order, slots }
+        Self {
+            max_deliveries: terms.max_deliveries,
+            release: terms.release,
+            order,
+            slots,
+        }
     }
 
     pub(in crate::engine) fn slots(&self) -> usize {
@@ -77,7 +82,11 @@ impl Policy {
     /// How many suspects may be written side by side. One at a time keeps their order, which matters
     /// for those that were only released too often.
     pub(in crate::engine) fn suspects_at_once(&self) -> usize {
-        if self.order == Order::Arrival && self.slots == 1 { 1 } else { usize::MAX }
+        if self.order == Order::Arrival && self.slots == 1 {
+            1
+        } else {
+            usize::MAX
+        }
     }
 
     /// Where a release puts a copy of `message`, if it does not leave the message in its place.

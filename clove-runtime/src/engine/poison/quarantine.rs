@@ -70,16 +70,25 @@ impl<S: Source> Quarantine<'_, S> {
     }
 
     async fn run_until_empty(&self) -> Result<()> {
-        let Shared { consumer, ledger, policy, .. } = self.shared;
+        let Shared {
+            consumer,
+            ledger,
+            policy,
+            ..
+        } = self.shared;
         let mut _reported = None;
         let mut hung_before = None;
         loop {
             self.wait_for_handlers(LONGEST_WAIT, &mut hung_before).await;
             ledger
-                .wait_until(Signal::Any, |it| it.free_slots() > 0 || it.gate() != Gate::Quarantine)
+                .wait_until(Signal::Any, |it| {
+                    it.free_slots() > 0 || it.gate() != Gate::Quarantine
+                })
                 .await;
             let _only_suspects = timeout(LONGEST_WAIT, consumer.isolation.lock()).await;
-            let Some(fetch) = self.begin_fetch(Gate::Quarantine) else { return Ok(()) };
+            let Some(fetch) = self.begin_fetch(Gate::Quarantine) else {
+                return Ok(());
+            };
             let group = self.read_group().await?;
             let Some(first) = group.first().map(|first| &first.message) else {
                 // Still under `fetch`, so nothing has been added since the read.
@@ -92,8 +101,11 @@ impl<S: Source> Quarantine<'_, S> {
                     policy.group_size(first)
                 )));
             }
-            let limit =
-                if policy.is_last_delivery(first) { LONGEST_LAST_DELIVERY } else { LONGEST_WAIT };
+            let limit = if policy.is_last_delivery(first) {
+                LONGEST_LAST_DELIVERY
+            } else {
+                LONGEST_WAIT
+            };
             ledger.update(|ledger| {
                 for delivery in group {
                     ledger.waiting_mut().push_to_group(delivery);
@@ -108,8 +120,12 @@ impl<S: Source> Quarantine<'_, S> {
     async fn read_group(&self) -> Result<Vec<Delivery<S::Receipt>>> {
         let Shared { ledger, policy, .. } = self.shared;
         let mut group = self.read(1).await?;
-        let Some(first) = group.first() else { return Ok(group) };
-        let mut size = policy.group_size(&first.message).min(ledger.read(Ledger::free_slots));
+        let Some(first) = group.first() else {
+            return Ok(group);
+        };
+        let mut size = policy
+            .group_size(&first.message)
+            .min(ledger.read(Ledger::free_slots));
         let mut surplus = Vec::new();
         // After an error the first one still runs, since it has been charged with a delivery.
         for next in self.read(size.saturating_sub(1)).await.unwrap_or_default() {

@@ -86,8 +86,10 @@ impl Breaker {
 
     fn count_failure(&mut self, error: String, messages: &[Message]) {
         self.last_error = error;
-        self.failed_messages.extend(messages.iter().take(MAX_FAILED).map(fingerprint));
-        self.failed_messages.drain(..self.failed_messages.len().saturating_sub(MAX_FAILED));
+        self.failed_messages
+            .extend(messages.iter().take(MAX_FAILED).map(fingerprint));
+        self.failed_messages
+            .drain(..self.failed_messages.len().saturating_sub(MAX_FAILED));
         self.failures = self.failures.saturating_add(1);
         if self.state == State::Closed {
             if self.failures < self.policy.failures {
@@ -144,7 +146,12 @@ impl Breaker {
 
     fn wait_before_probe(&self) -> Duration {
         let max = self.policy.max;
-        let waits = Backoff { base: FIRST_WAIT.min(max), factor: 2.0, max, jitter: true };
+        let waits = Backoff {
+            base: FIRST_WAIT.min(max),
+            factor: 2.0,
+            max,
+            jitter: true,
+        };
         waits.delay(self.failures.saturating_add(1))
     }
 }

@@ -34,7 +34,11 @@ impl Throttle {
     pub(super) fn new(consumer: &Consumer) -> Self {
         Self {
             is_paused: false,
-            turn: if consumer.labels.subscription.exclusive { Turn::Standby } else { Turn::Shared },
+            turn: if consumer.labels.subscription.exclusive {
+                Turn::Standby
+            } else {
+                Turn::Shared
+            },
             breaker: consumer.breaker.map(Breaker::new),
             permits: consumer.rate.map(Permits::new),
         }
@@ -42,7 +46,15 @@ impl Throttle {
 
     #[inline]
     pub(super) fn is_unused(&self) -> bool {
-        matches!(self, Self { is_paused: false, turn: Turn::Shared, breaker: None, permits: None })
+        matches!(
+            self,
+            Self {
+                is_paused: false,
+                turn: Turn::Shared,
+                breaker: None,
+                permits: None
+            }
+        )
     }
 
     pub(super) fn hold(&self) -> Option<Hold> {
@@ -50,7 +62,11 @@ impl Throttle {
             Some(Hold::Paused)
         } else if self.turn == Turn::Standby {
             Some(Hold::Standby)
-        } else if self.breaker.as_ref().is_some_and(|breaker| !breaker.is_closed()) {
+        } else if self
+            .breaker
+            .as_ref()
+            .is_some_and(|breaker| !breaker.is_closed())
+        {
             Some(Hold::BreakerOpen)
         } else {
             None
@@ -65,7 +81,10 @@ impl Throttle {
     /// Whether the wait is long enough that messages should stay in the broker.
     pub(super) fn pauses_reading(&self) -> bool {
         self.is_paused
-            || self.breaker.as_ref().is_some_and(|breaker| breaker.starts_allowed() == 0)
+            || self
+                .breaker
+                .as_ref()
+                .is_some_and(|breaker| breaker.starts_allowed() == 0)
             || self.permits.as_ref().is_some_and(Permits::is_next_far_off)
     }
 
@@ -73,7 +92,10 @@ impl Throttle {
         if self.is_suspended() {
             return 0;
         }
-        let by_breaker = self.breaker.as_ref().map_or(usize::MAX, Breaker::starts_allowed);
+        let by_breaker = self
+            .breaker
+            .as_ref()
+            .map_or(usize::MAX, Breaker::starts_allowed);
         by_breaker.min(self.permits.as_ref().map_or(usize::MAX, Permits::available))
     }
 

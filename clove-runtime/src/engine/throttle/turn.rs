@@ -59,7 +59,9 @@ pub(in crate::engine) async fn take_turns<S: Source>(source: &S, shared: &Shared
         });
         // The lock is kept while handlers finish, or the next replica would run beside them.
         let wound_down = async {
-            ledger.wait_until(Signal::Phase, |it| it.throttle().turn == Turn::Standby).await;
+            ledger
+                .wait_until(Signal::Phase, |it| it.throttle().turn == Turn::Standby)
+                .await;
             ledger.wait_until(Signal::Any, Ledger::is_settled).await;
         };
         let kept = async {
@@ -83,9 +85,12 @@ async fn acquire<S: Source>(source: &S, shared: &Shared<S::Receipt>) -> Option<I
         let _reported = match catching(source.lock()).await {
             Ok(true) => return shared.terms.lock_lease.map(|lease| asked_at + lease),
             Ok(false) => None,
-            Err(error) => {
-                Some(shared.consumer.status.report(&format!("the lock cannot be taken: {error}")))
-            }
+            Err(error) => Some(
+                shared
+                    .consumer
+                    .status
+                    .report(&format!("the lock cannot be taken: {error}")),
+            ),
         };
         sleep(TRY_INTERVAL).await;
     }
@@ -114,6 +119,9 @@ async fn keep<S: Source>(source: &S, shared: &Shared<S::Receipt>, until: Option<
 
 pub(in crate::engine) async fn unlock<S: Source>(source: &S, shared: &Shared<S::Receipt>) {
     if let Err(error) = catching(source.unlock()).await {
-        shared.consumer.status.warn(&format!("the lock is left to lapse: {error}"));
+        shared
+            .consumer
+            .status
+            .warn(&format!("the lock is left to lapse: {error}"));
     }
 }

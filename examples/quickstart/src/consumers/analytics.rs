@@ -9,6 +9,7 @@ use crate::{Ctx, Order};
     max_in_flight = 8
 )]
 async fn handle(order: Order, ctx: &Ctx) -> Result<()> {
-    ctx.progress.done(format!("analytics: counted {}", order.id));
+    ctx.progress
+        .done(format!("analytics: counted {}", order.id));
     Ok(())
 }

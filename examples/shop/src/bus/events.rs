@@ -6,7 +6,9 @@ use crate::services::config::Config;
 /// For what must not be lost.
 #[bus]
 async fn events(config: &Config) -> Result<impl Bus> {
-    let Some(url) = &config.bus_url else { return Ok(MemoryBus::new().boxed()) };
+    let Some(url) = &config.bus_url else {
+        return Ok(MemoryBus::new().boxed());
+    };
     Ok(match url.split(':').next() {
         #[cfg(feature = "amqp")]
         Some("amqp" | "amqps") => clove_runtime::amqp::RabbitMq::connect(url).await?.boxed(),

@@ -32,9 +32,11 @@ async fn handle(orders: Vec<Order>, ctx: &Ctx, messages: &[Message]) -> Result<(
         let upsert = "INSERT INTO sales (customer, orders, total_cents) VALUES ? ON CONFLICT (customer) DO UPDATE \
                       SET orders = sales.orders + excluded.orders, total_cents = sales.total_cents + excluded.total_cents";
         let upsert = sqlx::query(sql::with_rows(upsert, sales.len(), 3));
-        let upsert = sales.into_iter().fold(upsert, |upsert, (customer, (count, total))| {
-            upsert.bind(customer).bind(count).bind(total)
-        });
+        let upsert = sales
+            .into_iter()
+            .fold(upsert, |upsert, (customer, (count, total))| {
+                upsert.bind(customer).bind(count).bind(total)
+            });
         upsert.execute(&mut *transaction).await?;
     }
     transaction.commit().await?;

@@ -25,8 +25,13 @@ async fn handle(order: Order, ctx: &Ctx, message: &Message) -> Result<()> {
         .bind(order.total_cents)
         .execute(&mut *transaction)
         .await?;
-    let invoice = Invoice { order_id: order.id, total_cents: order.total_cents };
-    ctx.outbox.commit(transaction, INVOICE_CREATED, &invoice.order_id, &invoice).await?;
+    let invoice = Invoice {
+        order_id: order.id,
+        total_cents: order.total_cents,
+    };
+    ctx.outbox
+        .commit(transaction, INVOICE_CREATED, &invoice.order_id, &invoice)
+        .await?;
     tracing::info!(order = invoice.order_id, "invoiced");
     Ok(())
 }

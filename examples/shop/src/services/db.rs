@@ -32,8 +32,14 @@ async fn db(config: &Config, hooks: &Hooks) -> Result<AnyPool> {
     } else {
         "SELECT 1 WHERE to_regclass('handled') IS NOT NULL"
     };
-    if sqlx::query(exists).fetch_optional(&mut *transaction).await?.is_none() {
-        sqlx::raw_sql(include_str!("../schema.sql")).execute(&mut *transaction).await?;
+    if sqlx::query(exists)
+        .fetch_optional(&mut *transaction)
+        .await?
+        .is_none()
+    {
+        sqlx::raw_sql(include_str!("../schema.sql"))
+            .execute(&mut *transaction)
+            .await?;
     }
     transaction.commit().await?;
     Ok(pool)

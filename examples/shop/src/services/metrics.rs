@@ -13,14 +13,19 @@ fn metrics() -> PrometheusHandle {
     static HANDLE: OnceLock<PrometheusHandle> = OnceLock::new();
     HANDLE
         .get_or_init(|| {
-            PrometheusBuilder::new().install_recorder().expect("no other recorder is installed")
+            PrometheusBuilder::new()
+                .install_recorder()
+                .expect("no other recorder is installed")
         })
         .clone()
 }
 
 /// Keeps the histograms from growing when nobody scrapes them.
 pub async fn upkeep(app: App<Ctx>) -> Result<()> {
-    while tokio::time::timeout(Duration::from_secs(5), app.stopping()).await.is_err() {
+    while tokio::time::timeout(Duration::from_secs(5), app.stopping())
+        .await
+        .is_err()
+    {
         app.ctx().metrics.run_upkeep();
     }
     Ok(())

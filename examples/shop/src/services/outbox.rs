@@ -22,7 +22,9 @@ pub struct Outbox {
 
 #[service]
 fn outbox() -> Outbox {
-    Outbox { has_rows: Notify::new() }
+    Outbox {
+        has_rows: Notify::new(),
+    }
 }
 
 impl Outbox {
@@ -85,7 +87,11 @@ pub async fn relay_once(ctx: &Ctx) -> Result<usize> {
     let rows: Vec<(String, String, String)> = lease.fetch_all(&*ctx.db).await?;
 
     let publishes = rows.iter().map(|(id, channel, payload)| {
-        ctx.bus.events.publish_raw(channel, payload.clone()).id(id).into_future()
+        ctx.bus
+            .events
+            .publish_raw(channel, payload.clone())
+            .id(id)
+            .into_future()
     });
     let results = join_all(publishes).await;
     let confirmed: Vec<_> = rows
@@ -95,9 +101,16 @@ pub async fn relay_once(ctx: &Ctx) -> Result<usize> {
         .map(|((id, ..), _)| id)
         .collect();
     if !confirmed.is_empty() {
-        let delete =
-            sqlx::query(sql::with_rows("DELETE FROM outbox WHERE id IN (?)", confirmed.len(), 1));
-        confirmed.into_iter().fold(delete, |delete, id| delete.bind(id)).execute(&*ctx.db).await?;
+        let delete = sqlx::query(sql::with_rows(
+            "DELETE FROM outbox WHERE id IN (?)",
+            confirmed.len(),
+            1,
+        ));
+        confirmed
+            .into_iter()
+            .fold(delete, |delete, id| delete.bind(id))
+            .execute(&*ctx.db)
+            .await?;
     }
     results.into_iter().collect::<Result<(), _>>()?;
     Ok(rows.len())

@@ -42,17 +42,26 @@ impl Servers {
         match self {
             Self::One(_, proxies) => {
                 for proxy in &proxies[replicas] {
-                    proxy.set(rng.choice([Link::Cut, Link::BlackHole, Link::NoReplies]).unwrap());
+                    proxy.set(
+                        rng.choice([Link::Cut, Link::BlackHole, Link::NoReplies])
+                            .unwrap(),
+                    );
                     sleep(ms(rng.u64(100..800))).await;
                     proxy.set(Link::Open);
                 }
             }
             Self::Three(cluster) => {
                 let restart = ClusterFault::PlannedRestart(rng.usize(..Cluster::NODES));
-                let faults = [ClusterFault::LeaderLost, restart, ClusterFault::WritesRefused];
+                let faults = [
+                    ClusterFault::LeaderLost,
+                    restart,
+                    ClusterFault::WritesRefused,
+                ];
                 let fault = rng.choice(faults).unwrap();
                 println!("{fault:?}");
-                cluster.inject(fault, async || sleep(ms(rng.u64(1000..5000))).await).await;
+                cluster
+                    .inject(fault, async || sleep(ms(rng.u64(1000..5000))).await)
+                    .await;
             }
         }
     }
@@ -64,8 +73,11 @@ pub async fn inject_faults(
     replicas: &mut [Process],
     options: &Options,
 ) -> (Vec<(u64, u64)>, Vec<u64>) {
-    let (mut rng, mut faults, mut memory) =
-        (fastrand::Rng::with_seed(options.seed), Vec::new(), Vec::new());
+    let (mut rng, mut faults, mut memory) = (
+        fastrand::Rng::with_seed(options.seed),
+        Vec::new(),
+        Vec::new(),
+    );
     let mut clock = tokio::time::interval(Duration::from_secs_f64(options.spacing));
     clock.tick().await;
     for _ in 0..options.faults {
@@ -74,7 +86,11 @@ pub async fn inject_faults(
         let began = unix_ms();
         // Only one replica of an ordered consumer is active, so its faults strike each in turn.
         let one = rng.usize(..REPLICAS);
-        let struck = if options.ordered { 0..REPLICAS } else { one..one + 1 };
+        let struck = if options.ordered {
+            0..REPLICAS
+        } else {
+            one..one + 1
+        };
         match rng.u8(..10) {
             0..3 => {
                 replicas[struck].iter_mut().for_each(Process::restart);

@@ -21,7 +21,11 @@ use tokio::time::sleep;
 const REPLICAS: usize = 3;
 /// Fewer than there are keys, so that no two of them have the same key.
 const BURSTS_AT_ONCE: usize = 256;
-const TUNING: Tuning = Tuning { lease_ms: 3000, timeout_ms: 3000, max_deliveries: 10 };
+const TUNING: Tuning = Tuning {
+    lease_ms: 3000,
+    timeout_ms: 3000,
+    max_deliveries: 10,
+};
 
 #[derive(Parser)]
 struct Options {
@@ -47,7 +51,11 @@ struct Options {
 
 impl Options {
     fn consumers(&self) -> &'static [&'static str] {
-        if self.ordered { &["jobs/ordered"] } else { &["jobs/soak_narrow", "jobs/soak_wide"] }
+        if self.ordered {
+            &["jobs/ordered"]
+        } else {
+            &["jobs/soak_narrow", "jobs/soak_wide"]
+        }
     }
 }
 
@@ -75,7 +83,12 @@ async fn main() {
     for replica in 0..REPLICAS {
         replicas.push(workers.start(&servers.url_for(Some(replica))).await);
     }
-    let bus = Tuning { timeout_ms: 30_000, ..TUNING }.connect(&servers.url_for(None)).await;
+    let bus = Tuning {
+        timeout_ms: 30_000,
+        ..TUNING
+    }
+    .connect(&servers.url_for(None))
+    .await;
     let app = producer(bus.unwrap(), options.consumers()).await;
 
     let (confirmed, (faults, memory)) = tokio::join!(
@@ -124,7 +137,10 @@ async fn main() {
         println!("{order:#?}");
         assert_eq!(order.out_of_order, 0, "messages ran out of order");
     } else {
-        assert_eq!(tally.duplicates_away_from_faults, 0, "messages were repeated for no cause");
+        assert_eq!(
+            tally.duplicates_away_from_faults, 0,
+            "messages were repeated for no cause"
+        );
     }
     assert_eq!((tally.lost, tally.wrongly_dead), (0, 0));
     assert!(is_empty(&app).await, "the broker still counts messages");
@@ -132,9 +148,12 @@ async fn main() {
 }
 
 async fn is_empty(app: &App<Ctx>) -> bool {
-    let Ok(rows) = app.status().await else { return false };
-    let mut counts =
-        rows.iter().flat_map(|row| [row.counts.backlog, row.counts.pending, row.counts.delayed]);
+    let Ok(rows) = app.status().await else {
+        return false;
+    };
+    let mut counts = rows
+        .iter()
+        .flat_map(|row| [row.counts.backlog, row.counts.pending, row.counts.delayed]);
     counts.all(|count| count.unwrap_or(0) == 0)
 }
 
@@ -145,7 +164,12 @@ async fn publish_paced(app: &App<Ctx>, options: &Options) -> Vec<bool> {
     let publish = async |n| {
         let job = job(options.seed, n);
         if options.ordered {
-            ctx.bus.events.publish("accounts", &job).key(order::key(n).to_string()).await.is_ok()
+            ctx.bus
+                .events
+                .publish("accounts", &job)
+                .key(order::key(n).to_string())
+                .await
+                .is_ok()
         } else {
             ctx.bus.events.publish("soak", &job).await.is_ok()
         }
@@ -161,5 +185,9 @@ async fn publish_paced(app: &App<Ctx>, options: &Options) -> Vec<bool> {
         confirmed
     };
     let firsts = (0..options.messages).step_by(burst_size as usize);
-    futures_util::stream::iter(firsts).map(publish_burst).buffered(BURSTS_AT_ONCE).concat().await
+    futures_util::stream::iter(firsts)
+        .map(publish_burst)
+        .buffered(BURSTS_AT_ONCE)
+        .concat()
+        .await
 }

@@ -45,11 +45,17 @@ pub async fn audit(app: &App<Ctx>, workers: &Workers, confirmed: &[bool]) -> Ord
         let latest = &mut latest[key(event.n) as usize];
         if !has_started[n] {
             if let Some(earlier) = predecessors[n].filter(|earlier| !is_finished(*earlier)) {
-                println!("job {n} started at {} before job {earlier} had finished", event.unix_ms);
+                println!(
+                    "job {n} started at {} before job {earlier} had finished",
+                    event.unix_ms
+                );
                 order.out_of_order += 1;
             }
         } else if n < *latest {
-            println!("job {n} started again at {}, after job {latest}", event.unix_ms);
+            println!(
+                "job {n} started again at {}, after job {latest}",
+                event.unix_ms
+            );
             order.repeats_of_an_earlier += 1;
         } else if event.attempt == 1 {
             order.repeats_of_the_latest += 1;
@@ -79,7 +85,11 @@ async fn dead_letter_times(app: &App<Ctx>) -> HashMap<usize, u64> {
     let mut times = HashMap::new();
     let listed = app.dead_letters().for_each(|letter| {
         let n = letter.payload["n"].as_u64().unwrap() as usize;
-        let at = letter.dead_at.duration_since(SystemTime::UNIX_EPOCH).unwrap().as_millis();
+        let at = letter
+            .dead_at
+            .duration_since(SystemTime::UNIX_EPOCH)
+            .unwrap()
+            .as_millis();
         let first = times.entry(n).or_insert(u64::MAX);
         *first = (at as u64).min(*first);
     });

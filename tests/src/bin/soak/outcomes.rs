@@ -36,12 +36,18 @@ pub async fn audit(
     let mut succeeded_at = vec![0; slots];
     let mut is_dead = vec![false; slots];
     for event in workers.events().filter(|event| event.succeeded) {
-        let earlier =
-            std::mem::replace(&mut succeeded_at[slot(&event.subscription, event.n)], event.unix_ms);
+        let earlier = std::mem::replace(
+            &mut succeeded_at[slot(&event.subscription, event.n)],
+            event.unix_ms,
+        );
         // A message that was retried twice over shows it only at its later successes.
         let is_near = |&(began, ended): &(u64, u64)| {
-            let reach =
-                ended + if event.attempt > 1 { FAULT_REACH_MS + TUNING.lease_ms } else { 0 };
+            let reach = ended
+                + if event.attempt > 1 {
+                    FAULT_REACH_MS + TUNING.lease_ms
+                } else {
+                    0
+                };
             (began - ACK_LAG_MS..=reach).contains(&earlier)
         };
         tally.handled += u64::from(earlier == 0);
@@ -51,7 +57,11 @@ pub async fn audit(
     let listed = app.dead_letters().for_each(|letter| {
         let job = job(options.seed, letter.payload["n"].as_u64().unwrap() as u32);
         let was_dead = std::mem::replace(&mut is_dead[slot(&letter.subscription, job.n)], true);
-        *(if was_dead { &mut tally.duplicate_dead_letters } else { &mut tally.dead_lettered }) += 1;
+        *(if was_dead {
+            &mut tally.duplicate_dead_letters
+        } else {
+            &mut tally.dead_lettered
+        }) += 1;
         tally.wrongly_dead += u64::from(!job.rejects && job.fails < u32::MAX);
     });
     listed.await.unwrap();

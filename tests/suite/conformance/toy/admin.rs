@@ -35,8 +35,15 @@ impl Admin for Toy {
         subscriptions: &'a [Subscription],
     ) -> BoxFuture<'a, Result<Vec<Box<dyn Cursor + 'a>>>> {
         let cursor = |subscription: &Subscription| {
-            let unread = self.queue(subscription, |queue| queue.dead.clone())?.into_iter();
-            let letters = Letters { toy: self, subscription: *subscription, unread, page: vec![] };
+            let unread = self
+                .queue(subscription, |queue| queue.dead.clone())?
+                .into_iter();
+            let letters = Letters {
+                toy: self,
+                subscription: *subscription,
+                unread,
+                page: vec![],
+            };
             Some(Box::new(letters) as Box<dyn Cursor>)
         };
         Box::pin(ready(Ok(subscriptions.iter().filter_map(cursor).collect())))
@@ -56,7 +63,10 @@ impl Cursor for Letters<'_> {
         limit: usize,
     ) -> BoxFuture<'_, Result<Vec<(Subscription, DeadLetter)>>> {
         self.page = self.unread.by_ref().take(limit).collect();
-        let letters = self.page.iter().map(|(letter, _)| (self.subscription, letter.clone()));
+        let letters = self
+            .page
+            .iter()
+            .map(|(letter, _)| (self.subscription, letter.clone()));
         Box::pin(ready(Ok(letters.collect())))
     }
 
@@ -71,7 +81,9 @@ impl Cursor for Letters<'_> {
 
     fn purge<'a>(&'a mut self, positions: &'a [usize]) -> BoxFuture<'a, Result<()>> {
         for (letter, _) in positions.iter().map(|&position| &self.page[position]) {
-            self.toy.queue(&self.subscription, |it| it.dead.retain(|(dead, _)| dead != letter));
+            self.toy.queue(&self.subscription, |it| {
+                it.dead.retain(|(dead, _)| dead != letter)
+            });
         }
         Box::pin(ready(Ok(())))
     }

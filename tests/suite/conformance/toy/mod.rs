@@ -61,7 +61,13 @@ struct Stored {
 impl Stored {
     fn new(message: Message, lane: Lane, delay: Duration) -> Self {
         let hidden_until = Instant::now() + delay;
-        Self { receipt: fastrand::u64(..), message, lane, deliveries: 0, hidden_until }
+        Self {
+            receipt: fastrand::u64(..),
+            message,
+            lane,
+            deliveries: 0,
+            hidden_until,
+        }
     }
 
     fn is_ready_in(&self, lane: Lane) -> bool {
@@ -107,7 +113,10 @@ pub struct Toy {
 
 impl Toy {
     pub fn with_flaw(flaw: Option<Flaw>) -> Self {
-        Self { flaw, ..Self::default() }
+        Self {
+            flaw,
+            ..Self::default()
+        }
     }
 
     /// Fails every `read`.
@@ -124,11 +133,16 @@ impl Toy {
     }
 
     fn delay_of(&self, sent: &Outgoing, queue: &Queue) -> Duration {
-        let Some(delay) = sent.delay() else { return Duration::ZERO };
+        let Some(delay) = sent.delay() else {
+            return Duration::ZERO;
+        };
         match self.flaw {
             Some(Flaw::PublishesEarly) => delay / 2,
             Some(Flaw::DelaysInOneLine) => {
-                let ahead = queue.stored.iter().map(|it| it.hidden_until - Instant::now());
+                let ahead = queue
+                    .stored
+                    .iter()
+                    .map(|it| it.hidden_until - Instant::now());
                 ahead.fold(delay, Duration::max)
             }
             _ => delay,
@@ -136,18 +150,27 @@ impl Toy {
     }
 
     fn queue<T>(&self, of: &Subscription, work: impl FnOnce(&mut Queue) -> T) -> Option<T> {
-        self.broker().queues.get_mut(&(of.channel, of.name)).map(work)
+        self.broker()
+            .queues
+            .get_mut(&(of.channel, of.name))
+            .map(work)
     }
 }
 
 pub fn message_for(subscription: &Subscription, sent: &Outgoing) -> Message {
     let message = Message::new(subscription, sent.body().clone()).with_channel(sent.channel());
-    message.with_id(sent.id()).with_key(sent.key()).with_headers(sent.headers().clone())
+    message
+        .with_id(sent.id())
+        .with_key(sent.key())
+        .with_headers(sent.headers().clone())
 }
 
 impl Bus for Toy {
     fn capabilities(&self) -> Capabilities {
-        Capabilities { retries: Retries::Delayed, patterns: true }
+        Capabilities {
+            retries: Retries::Delayed,
+            patterns: true,
+        }
     }
 
     fn features(&self) -> Features {
@@ -178,11 +201,23 @@ impl Bus for Toy {
 
     async fn subscribe(&self, own: &Subscription) -> Result<BoxSource> {
         let mut broker = self.broker();
-        let early: Vec<_> = broker.early.extract_if(.., |it| it.channel() == own.channel).collect();
-        let siblings = if self.has(Flaw::IgnoresSiblings) { &[] } else { own.siblings };
-        let others = siblings.iter().filter(|it| it.channel == own.channel && !it.is_same(own));
+        let early: Vec<_> = broker
+            .early
+            .extract_if(.., |it| it.channel() == own.channel)
+            .collect();
+        let siblings = if self.has(Flaw::IgnoresSiblings) {
+            &[]
+        } else {
+            own.siblings
+        };
+        let others = siblings
+            .iter()
+            .filter(|it| it.channel == own.channel && !it.is_same(own));
         for subscription in others.chain([own]) {
-            let queue = broker.queues.entry((own.channel, subscription.name)).or_default();
+            let queue = broker
+                .queues
+                .entry((own.channel, subscription.name))
+                .or_default();
             for sent in &early {
                 let delay = self.delay_of(sent, queue);
                 queue.push(message_for(subscription, sent), delay);

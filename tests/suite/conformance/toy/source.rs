@@ -20,7 +20,11 @@ pub(super) struct ToySource {
 
 impl ToySource {
     pub(super) fn new(toy: Toy, subscription: Subscription) -> Self {
-        Self { id: fastrand::u64(..), toy, subscription }
+        Self {
+            id: fastrand::u64(..),
+            toy,
+            subscription,
+        }
     }
 
     fn queue<T>(&self, work: impl FnOnce(&mut Queue) -> T) -> T {
@@ -35,21 +39,37 @@ impl ToySource {
         let lease = |stored: &mut Stored| {
             stored.hidden_until = Instant::now() + LEASE;
             stored.deliveries += 1;
-            let count = if self.toy.has(Flaw::HidesDeliveryCounts) { 1 } else { stored.deliveries };
+            let count = if self.toy.has(Flaw::HidesDeliveryCounts) {
+                1
+            } else {
+                stored.deliveries
+            };
             let message = stored.message.clone().with_delivery_count(count);
-            Delivery { message, receipt: stored.receipt }
+            Delivery {
+                message,
+                receipt: stored.receipt,
+            }
         };
         self.stored(|stored| {
             if self.toy.has(Flaw::DeliversNewestFirst) {
                 stored.reverse();
             }
-            stored.iter_mut().filter(|it| it.is_ready_in(lane)).take(limit).map(lease).collect()
+            stored
+                .iter_mut()
+                .filter(|it| it.is_ready_in(lane))
+                .take(limit)
+                .map(lease)
+                .collect()
         })
     }
 
     /// Makes what the lock's last holder left unsettled the next to be read.
     fn take_over(&self, queue: &mut Queue) {
-        let wait = if self.toy.has(Flaw::TakesOverLate) { LEASE } else { Duration::ZERO };
+        let wait = if self.toy.has(Flaw::TakesOverLate) {
+            LEASE
+        } else {
+            Duration::ZERO
+        };
         for stored in queue.stored.iter_mut().filter(|it| it.deliveries > 0) {
             stored.hidden_until = Instant::now() + wait;
         }
@@ -99,7 +119,8 @@ impl Source for ToySource {
                 sleep(POLL).await;
             }
             if self.toy.has(Flaw::AcksBeforeTheHandler) {
-                self.ack(&Vec::from_iter(deliveries.iter().map(|it| it.receipt))).await?;
+                self.ack(&Vec::from_iter(deliveries.iter().map(|it| it.receipt)))
+                    .await?;
             }
             inbox.push(deliveries);
         }
@@ -122,14 +143,19 @@ impl Source for ToySource {
         if self.toy.has(Flaw::IgnoresTheDelay) {
             delay = Duration::ZERO;
         }
-        let headers =
-            if self.toy.has(Flaw::DropsTheCounter) { delivery.message.headers() } else { headers };
+        let headers = if self.toy.has(Flaw::DropsTheCounter) {
+            delivery.message.headers()
+        } else {
+            headers
+        };
         let copy = delivery.message.clone().with_headers(headers.clone());
         for ((channel, name), queue) in &mut self.toy.broker().queues {
             let is_wanted =
                 *name == self.subscription.name || self.toy.has(Flaw::RetriesToTheChannel);
             if *channel == self.subscription.channel && is_wanted {
-                queue.stored.push(Stored::new(copy.clone(), Lane::Main, delay));
+                queue
+                    .stored
+                    .push(Stored::new(copy.clone(), Lane::Main, delay));
             }
         }
         self.ack(&[delivery.receipt]).await
@@ -137,16 +163,27 @@ impl Source for ToySource {
 
     async fn reject(&self, delivery: &Delivery<u64>, reason: &str, failures: u32) -> Result<()> {
         let Delivery { message, receipt } = delivery.clone();
-        let letter =
-            DeadLetter::new(receipt.to_string(), &message, reason, failures, SystemTime::now());
+        let letter = DeadLetter::new(
+            receipt.to_string(),
+            &message,
+            reason,
+            failures,
+            SystemTime::now(),
+        );
         if !self.toy.has(Flaw::DiscardsDeadLetters) {
-            self.toy.queue(&self.subscription, |queue| queue.dead.push((letter, message)));
+            self.toy.queue(&self.subscription, |queue| {
+                queue.dead.push((letter, message))
+            });
         }
         self.ack(&[receipt]).await
     }
 
     fn terms(&self) -> Terms {
-        Terms::default().lease(LEASE).lock_lease(LEASE).release(Release::Free).max_deliveries(10)
+        Terms::default()
+            .lease(LEASE)
+            .lock_lease(LEASE)
+            .release(Release::Free)
+            .max_deliveries(10)
     }
 
     async fn renew(&self, receipts: &[u64]) -> Result<()> {
@@ -202,7 +239,10 @@ impl Source for ToySource {
         let now = Instant::now();
         let is_live = |lock: &&Lock| lock.until > now || self.toy.has(Flaw::NeverLetsTheLockLapse);
         Ok(self.queue(|queue| {
-            let was_ours = queue.lock.as_ref().is_some_and(|lock| lock.holder == self.id);
+            let was_ours = queue
+                .lock
+                .as_ref()
+                .is_some_and(|lock| lock.holder == self.id);
             if was_ours && self.toy.has(Flaw::NeverRenewsTheLock) {
                 return true;
             }
@@ -211,7 +251,10 @@ impl Source for ToySource {
                 None if self.subscription.ordered => self.take_over(queue),
                 _ => {}
             }
-            queue.lock = Some(Lock { holder: self.id, until: now + LEASE });
+            queue.lock = Some(Lock {
+                holder: self.id,
+                until: now + LEASE,
+            });
             true
         }))
     }

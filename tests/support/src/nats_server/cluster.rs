@@ -27,21 +27,33 @@ impl NatsCluster {
                 "server_name: n{node}\nhttp: \"127.0.0.1:{monitoring_port}\"\n\
                  cluster {{ name: test, listen: \"127.0.0.1:{route_port}\", routes: {routes:?} }}"
             );
-            nodes.push(Node { server: Nats::with_config(&config).await, monitoring_port });
+            nodes.push(Node {
+                server: Nats::with_config(&config).await,
+                monitoring_port,
+            });
         }
         let cluster = Self { nodes };
         for node in 0..3 {
             cluster.wait_until_healthy(node).await;
         }
         // The leader may not have heard from every node yet.
-        cluster.api("STREAM.CREATE.PROBE", r#"{"name":"PROBE","num_replicas":3}"#).await;
+        cluster
+            .api(
+                "STREAM.CREATE.PROBE",
+                r#"{"name":"PROBE","num_replicas":3}"#,
+            )
+            .await;
         cluster.api("STREAM.DELETE.PROBE", "").await;
         cluster
     }
 
     /// Has all three hosts.
     pub fn url(&self) -> String {
-        self.nodes.iter().map(|node| node.server.url()).collect::<Vec<_>>().join(",")
+        self.nodes
+            .iter()
+            .map(|node| node.server.url())
+            .collect::<Vec<_>>()
+            .join(",")
     }
 
     /// The node that leads the most streams and consumers.
@@ -126,7 +138,9 @@ impl NatsCluster {
         let port = self.nodes[node].monitoring_port;
         eventually("a NATS node to catch up", async || {
             tokio::time::sleep(Duration::from_millis(100)).await;
-            http(port, "GET /healthz", "").await.is_ok_and(|(status, _)| status == 200)
+            http(port, "GET /healthz", "")
+                .await
+                .is_ok_and(|(status, _)| status == 200)
         })
         .await;
     }
@@ -168,5 +182,10 @@ async fn request(port: u16, operation: &str, body: &str) -> std::io::Result<Stri
 }
 
 fn between<'a>(text: &'a str, before: &str, after: &str) -> &'a str {
-    text.split_once(before).unwrap().1.split_once(after).unwrap().0
+    text.split_once(before)
+        .unwrap()
+        .1
+        .split_once(after)
+        .unwrap()
+        .0
 }

@@ -27,15 +27,27 @@ struct Envelope<'a> {
 }
 
 fn lenient_headers<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Headers, D::Error> {
-    Ok(headers::parse(<&RawValue>::deserialize(deserializer)?.get().as_bytes()).unwrap_or_default())
+    Ok(
+        headers::parse(<&RawValue>::deserialize(deserializer)?.get().as_bytes())
+            .unwrap_or_default(),
+    )
 }
 
 /// Anything that is not an envelope is a bare payload, as an outside producer would send.
 pub(super) fn unwrap(message: Bytes) -> (Bytes, Headers) {
-    let json = message.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&message).trim_ascii_start();
+    let json = message
+        .strip_prefix("\u{feff}".as_bytes())
+        .unwrap_or(&message)
+        .trim_ascii_start();
     // serde would also take an array for a struct.
-    match json.starts_with(b"{").then(|| serde_json::from_slice::<Envelope>(json)) {
-        Some(Ok(envelope)) => (Bytes::copy_from_slice(envelope.d.get().as_bytes()), envelope.h),
+    match json
+        .starts_with(b"{")
+        .then(|| serde_json::from_slice::<Envelope>(json))
+    {
+        Some(Ok(envelope)) => (
+            Bytes::copy_from_slice(envelope.d.get().as_bytes()),
+            envelope.h,
+        ),
         _ => (message, Headers::new()),
     }
 }
@@ -55,7 +67,9 @@ mod tests {
                 serde_json::Value::Null,
             ];
             let body = rng.choice(payloads).unwrap().to_string();
-            let mut wrapped = wrap(&Outgoing::new("c", body.clone())).unwrap().into_bytes();
+            let mut wrapped = wrap(&Outgoing::new("c", body.clone()))
+                .unwrap()
+                .into_bytes();
             assert_eq!(unwrap(wrapped.clone().into()).0, body);
             let at = rng.usize(..wrapped.len());
             wrapped[at] = rng.u8(..);

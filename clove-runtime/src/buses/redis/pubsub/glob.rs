@@ -3,7 +3,9 @@
 /// Makes `text` match only itself.
 pub(super) fn escape(text: &str) -> String {
     let needs_escape = |c: char| "*?[]\\".contains(c).then_some('\\');
-    text.chars().flat_map(|c| needs_escape(c).into_iter().chain([c])).collect()
+    text.chars()
+        .flat_map(|c| needs_escape(c).into_iter().chain([c]))
+        .collect()
 }
 
 pub(super) fn matches(mut pattern: &[u8], mut text: &[u8]) -> bool {
@@ -15,7 +17,9 @@ pub(super) fn matches(mut pattern: &[u8], mut text: &[u8]) -> bool {
             after_star = Some((rest, text));
             continue;
         }
-        let Some((&byte, text_rest)) = text.split_first() else { return pattern.is_empty() };
+        let Some((&byte, text_rest)) = text.split_first() else {
+            return pattern.is_empty();
+        };
         if let Some(pattern_rest) = step(pattern, byte) {
             pattern = pattern_rest;
             text = text_rest;
@@ -34,12 +38,12 @@ fn step(pattern: &[u8], byte: u8) -> Option<&[u8]> {
     match pattern {
         [] => None,
         [b'?', rest @ ..] => Some(rest),
-        [b'[', b'^', set @ ..] => {
-            Some(in_set(set, byte)).filter(|(found, _)| !found).map(|(_, rest)| rest)
-        }
-        [b'[', set @ ..] => {
-            Some(in_set(set, byte)).filter(|(found, _)| *found).map(|(_, rest)| rest)
-        }
+        [b'[', b'^', set @ ..] => Some(in_set(set, byte))
+            .filter(|(found, _)| !found)
+            .map(|(_, rest)| rest),
+        [b'[', set @ ..] => Some(in_set(set, byte))
+            .filter(|(found, _)| *found)
+            .map(|(_, rest)| rest),
         [b'\\', wanted, rest @ ..] | [wanted, rest @ ..] => (*wanted == byte).then_some(rest),
     }
 }

@@ -50,11 +50,16 @@ impl RedisPubSub {
 impl Bus for RedisPubSub {
     fn capabilities(&self) -> Capabilities {
         reveal(self);
-        Capabilities { retries: Retries::None, patterns: true }
+        Capabilities {
+            retries: Retries::None,
+            patterns: true,
+        }
     }
 
     fn features(&self) -> Features {
-        Features::default().system("redis").headers(self.options.envelope)
+        Features::default()
+            .system("redis")
+            .headers(self.options.envelope)
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
@@ -73,11 +78,14 @@ impl Bus for RedisPubSub {
         };
         let command = || {
             let mut command = redis::cmd("PUBLISH");
-            command.arg([&self.options.prefix, channel].concat()).arg(payload);
+            command
+                .arg([&self.options.prefix, channel].concat())
+                .arg(payload);
             command
         };
         let sent = self.batcher.send(command, self.link.deadline()).await;
-        sent.map(drop).map_err(|error| PublishError::new(channel, error))
+        sent.map(drop)
+            .map_err(|error| PublishError::new(channel, error))
     }
 
     fn boxed(self) -> BoxBus {
@@ -130,8 +138,15 @@ pub struct RedisPubSubBuilder {
 
 impl Default for RedisPubSubBuilder {
     fn default() -> Self {
-        let options = Options { prefix: String::new(), envelope: false, capacity: 65_536 };
-        Self { options, connect: ConnectOptions::default() }
+        let options = Options {
+            prefix: String::new(),
+            envelope: false,
+            capacity: 65_536,
+        };
+        Self {
+            options,
+            connect: ConnectOptions::default(),
+        }
     }
 }
 

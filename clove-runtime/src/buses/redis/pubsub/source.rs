@@ -59,7 +59,9 @@ impl PubSubSource {
         let connected = with_timeout(self.link.timeout(), server.connect_pubsub()).await;
         let (mut connection, primary) = connected.map_err(|cause| server.unreachable(cause))?;
         let prefix = &self.options.prefix;
-        let Subscription { channel, pattern, .. } = self.subscription;
+        let Subscription {
+            channel, pattern, ..
+        } = self.subscription;
         let subscribing = async {
             let subscribed = if pattern {
                 connection.psubscribe(glob::escape(prefix) + channel).await
@@ -69,7 +71,10 @@ impl PubSubSource {
             subscribed.map_err(error::command_failed)
         };
         with_timeout(self.link.timeout(), subscribing).await?;
-        Ok(Subscribed { connection, primary })
+        Ok(Subscribed {
+            connection,
+            primary,
+        })
     }
 
     async fn receive(&self, messages: PubSubStream, inbox: &Inbox<()>) -> Result<()> {
@@ -84,7 +89,10 @@ impl PubSubSource {
                 }
                 count += 1;
                 bytes += received.get_payload_bytes().len();
-                deliveries.push(Delivery { message: self.message(received, now), receipt: () });
+                deliveries.push(Delivery {
+                    message: self.message(received, now),
+                    receipt: (),
+                });
             }
             // What is published once a shutdown has begun must not keep it from ending.
             if inbox.demand() == Demand::Stopping {
@@ -101,10 +109,14 @@ impl PubSubSource {
 
     fn message(&self, received: &redis::Msg, now: SystemTime) -> Message {
         let body = Bytes::copy_from_slice(received.get_payload_bytes());
-        let (body, headers) =
-            if self.options.envelope { envelope::unwrap(body) } else { (body, Headers::new()) };
-        let message =
-            Message::new(&self.subscription, body).with_timestamp(Some(now)).with_headers(headers);
+        let (body, headers) = if self.options.envelope {
+            envelope::unwrap(body)
+        } else {
+            (body, Headers::new())
+        };
+        let message = Message::new(&self.subscription, body)
+            .with_timestamp(Some(now))
+            .with_headers(headers);
         if !self.subscription.pattern {
             return message;
         }
@@ -132,7 +144,8 @@ impl PubSubSource {
                 _reported = None;
             }
             let pong = timeout(limit, connection.ping::<()>()).await;
-            pong.map_err(|_| self.link.unanswered())?.map_err(error::command_failed)?;
+            pong.map_err(|_| self.link.unanswered())?
+                .map_err(error::command_failed)?;
         }
     }
 }
@@ -146,7 +159,10 @@ impl Source for PubSubSource {
 
     async fn read(&self, inbox: &Inbox<()>) -> Result<()> {
         let first = self.first.lock().take();
-        let Subscribed { connection, primary } = match first {
+        let Subscribed {
+            connection,
+            primary,
+        } = match first {
             Some(subscribed) => subscribed,
             None => self.connect().await?,
         };

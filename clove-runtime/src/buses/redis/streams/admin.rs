@@ -17,19 +17,32 @@ use crate::buses::redis::script::{Script, script};
 use crate::{BrokerError, DeadLetter, Result};
 
 static COUNT: Script = script!("scripts/common.lua", "scripts/count.lua");
-static PURGE: Script = script!("scripts/common.lua", "scripts/letters.lua", "scripts/purge.lua");
-static REDRIVE: Script =
-    script!("scripts/common.lua", "scripts/letters.lua", "scripts/redrive.lua");
+static PURGE: Script = script!(
+    "scripts/common.lua",
+    "scripts/letters.lua",
+    "scripts/purge.lua"
+);
+static REDRIVE: Script = script!(
+    "scripts/common.lua",
+    "scripts/letters.lua",
+    "scripts/redrive.lua"
+);
 
 pub(super) struct StreamAdmin(pub(super) Arc<Shared>);
 
 impl StreamAdmin {
     /// All but the dead letters. It writes nothing.
     async fn count_messages(&self, subscription: &Subscription) -> Result<Counts> {
-        let keys = Keys::new(&self.0.options.prefix, subscription.channel, subscription.name);
+        let keys = Keys::new(
+            &self.0.options.prefix,
+            subscription.channel,
+            subscription.name,
+        );
         let keys = keys.streams_and(&keys.delayed);
         let counting = self.0.link.run(&COUNT, &keys, subscription.name);
-        let Some(found) = counting.await? else { return Ok(Counts::absent()) };
+        let Some(found) = counting.await? else {
+            return Ok(Counts::absent());
+        };
         let mut counts = Counts::default();
         (counts.backlog, counts.pending, counts.delayed) = found;
         Ok(counts)
@@ -53,7 +66,9 @@ impl Admin for StreamAdmin {
     ) -> BoxFuture<'a, Result<Vec<Box<dyn Cursor + 'a>>>> {
         Box::pin(async move {
             let Shared { link, options, .. } = &*self.0;
-            let Some(dead) = options.dead_stream() else { return Ok(Vec::new()) };
+            let Some(dead) = options.dead_stream() else {
+                return Ok(Vec::new());
+            };
             let mut command = cmd("XREVRANGE");
             command.arg(&*dead).arg("+").arg("-").arg("COUNT").arg(1);
             let newest: Vec<(EntryId, Value)> = link.query(&command).await?;
@@ -79,7 +94,11 @@ impl Admin for StreamAdmin {
         subscription: &'a Subscription,
         is_paused: bool,
     ) -> BoxFuture<'a, Result<()>> {
-        let keys = Keys::new(&self.0.options.prefix, subscription.channel, subscription.name);
+        let keys = Keys::new(
+            &self.0.options.prefix,
+            subscription.channel,
+            subscription.name,
+        );
         // A sorted set, since a user of Clove may have no right to other types.
         let mut command = Cmd::new();
         if is_paused {
@@ -149,7 +168,9 @@ impl Letters<'_> {
                 moved => return moved,
             }
         }
-        self.link.query::<()>(cmd("XADD").arg(&keys.retry).arg("*").arg(fields)).await?;
+        self.link
+            .query::<()>(cmd("XADD").arg(&keys.retry).arg("*").arg(fields))
+            .await?;
         self.remove(&[letter.id]).await
     }
 
@@ -169,7 +190,10 @@ impl Cursor for Letters<'_> {
             // A whole range may be other subscriptions' letters, and an empty page means the end.
             while letters.is_empty() && self.after < self.last {
                 let mut command = cmd("XRANGE");
-                command.arg(&self.dead).arg(format!("({}", self.after)).arg(self.last);
+                command
+                    .arg(&self.dead)
+                    .arg(format!("({}", self.after))
+                    .arg(self.last);
                 let entries: Vec<(EntryId, Vec<Value>)> =
                     self.link.query(command.arg("COUNT").arg(limit)).await?;
                 self.after = entries.last().map_or(self.last, |(id, _)| *id);

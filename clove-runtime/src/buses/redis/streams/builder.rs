@@ -30,7 +30,9 @@ pub(super) struct Options {
 impl Options {
     /// The key of the dead letters, if they are kept.
     pub(super) fn dead_stream(&self) -> Option<Cow<'_, str>> {
-        self.dead_letter.as_ref().map(|name| keys::stream(&self.prefix, name))
+        self.dead_letter
+            .as_ref()
+            .map(|name| keys::stream(&self.prefix, name))
     }
 
     /// How often to look for pending entries to take. Released ones should not wait for a sweep.
@@ -62,7 +64,11 @@ impl Default for RedisStreamsBuilder {
             body_field: "d".to_owned(),
             start_at_earliest: false,
         };
-        Self { options, connect: ConnectOptions::default(), allows_eviction: false }
+        Self {
+            options,
+            connect: ConnectOptions::default(),
+            allows_eviction: false,
+        }
     }
 }
 
@@ -200,7 +206,13 @@ impl RedisStreamsBuilder {
     }
 
     fn check(&self) -> Result<()> {
-        let Options { claim_idle, sweep_interval, block_timeout, body_field, .. } = &self.options;
+        let Options {
+            claim_idle,
+            sweep_interval,
+            block_timeout,
+            body_field,
+            ..
+        } = &self.options;
         crate::buses::shared::check_durations(&[
             ("claim_idle", *claim_idle),
             ("sweep_interval", *sweep_interval),
@@ -224,5 +236,9 @@ fn default_consumer() -> String {
     let host = gethostname::gethostname();
     // The operating system seeds this, where `fastrand` has only the clock.
     let random = RandomState::new().hash_one(()) >> 16;
-    format!("{}-{}-{random:012x}", host.to_string_lossy(), std::process::id())
+    format!(
+        "{}-{}-{random:012x}",
+        host.to_string_lossy(),
+        std::process::id()
+    )
 }

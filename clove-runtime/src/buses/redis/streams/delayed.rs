@@ -34,7 +34,11 @@ impl Delayed {
         let keys = group.keys();
         let mut _reported = None;
         loop {
-            match group.link().run(&PROMOTE, &[&keys.delayed, &keys.retry], NO_ARGUMENTS).await {
+            match group
+                .link()
+                .run(&PROMOTE, &[&keys.delayed, &keys.retry], NO_ARGUMENTS)
+                .await
+            {
                 Ok(Some(0)) => continue,
                 Ok(until_next) => {
                     _reported = None;
@@ -64,8 +68,13 @@ impl Delayed {
 
     async fn wait_for_next_run(&self) {
         loop {
-            let Some(at) = *self.next_run.lock() else { return };
-            if timeout_at(at, self.brought_forward.notified()).await.is_err() {
+            let Some(at) = *self.next_run.lock() else {
+                return;
+            };
+            if timeout_at(at, self.brought_forward.notified())
+                .await
+                .is_err()
+            {
                 *self.next_run.lock() = None;
             }
         }

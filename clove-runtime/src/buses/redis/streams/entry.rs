@@ -25,8 +25,16 @@ const OVERFLOW: &str = "clove-overflow";
 const FOREIGN_HEADERS: &str = "clove-h";
 /// How many milliseconds after it was added the entry is due.
 const DELAY: &str = "clove-delay";
-pub(super) const FIELDS: [&str; 8] =
-    [HEADERS, KEY, ID, SOURCE, ORIGIN, OVERFLOW, FOREIGN_HEADERS, DELAY];
+pub(super) const FIELDS: [&str; 8] = [
+    HEADERS,
+    KEY,
+    ID,
+    SOURCE,
+    ORIGIN,
+    OVERFLOW,
+    FOREIGN_HEADERS,
+    DELAY,
+];
 
 /// No publish has a longer delay, so anything above it is garbage.
 const MAX_DELAY: Duration = Duration::from_secs(366 * 24 * 3600);
@@ -52,12 +60,20 @@ pub(super) struct Receipt {
 
 impl Receipt {
     pub(super) fn new(lane: Lane, id: EntryId, deliveries: u32) -> Self {
-        Self { lane, id, deliveries, fields: None }
+        Self {
+            lane,
+            id,
+            deliveries,
+            fields: None,
+        }
     }
 
     /// The delay that it was published with. A copy has none, even if it has kept the field.
     pub(super) fn delay(&self) -> Option<Duration> {
-        let fields = self.fields.as_ref().filter(|_| self.lane == Lane::Channel)?;
+        let fields = self
+            .fields
+            .as_ref()
+            .filter(|_| self.lane == Lane::Channel)?;
         let text = str::from_utf8(find(fields, DELAY)?).ok()?;
         let delay = Duration::from_millis(text.parse().ok()?);
         (delay <= MAX_DELAY && find(fields, ORIGIN).is_none()).then_some(delay)
@@ -71,8 +87,10 @@ pub(super) fn milliseconds(delay: Duration) -> u128 {
 
 /// Its reply is nil, and nothing is added, if the stream does not exist.
 pub(super) fn add_command(stream: &str, body_field: &str, message: &Outgoing) -> Cmd {
-    let mut command =
-        Cmd::with_capacity(6, 80 + stream.len() + message.body().len() + message.metadata_len());
+    let mut command = Cmd::with_capacity(
+        6,
+        80 + stream.len() + message.body().len() + message.metadata_len(),
+    );
     command.arg("XADD").arg(stream).arg("NOMKSTREAM").arg("*");
     command.arg(body_field).arg(&message.body()[..]);
     if !message.headers().is_empty() {
@@ -97,7 +115,10 @@ pub(super) struct Layout {
 
 impl Layout {
     pub(super) fn new(subscription: &Subscription, body_field: &str) -> Self {
-        Self { subscription: *subscription, body_field: body_field.to_owned() }
+        Self {
+            subscription: *subscription,
+            body_field: body_field.to_owned(),
+        }
     }
 
     /// `entry` is `[id, [name, value, ..]]`. `None` if it has another shape.
@@ -119,24 +140,35 @@ impl Layout {
                 if name == self.body_field.as_bytes() =>
             {
                 let message = Message::new(&self.subscription, std::mem::take(body));
-                message.with_id(Some(id_text)).with_timestamp(receipt.id.time())
+                message
+                    .with_id(Some(id_text))
+                    .with_timestamp(receipt.id.time())
             }
             _ => {
                 let fields = receipt.fields.insert(Arc::new(pairs(values)));
                 let message = self.message(fields, id_text, lane.has_copies());
-                let extra =
-                    fields.iter().map(|(name, value)| name.len() + value.len()).sum::<usize>()
-                        - message.body().len();
+                let extra = fields
+                    .iter()
+                    .map(|(name, value)| name.len() + value.len())
+                    .sum::<usize>()
+                    - message.body().len();
                 message.with_extra_size(extra)
             }
         };
-        Some(Delivery { message: message.with_delivery_count(deliveries), receipt })
+        Some(Delivery {
+            message: message.with_delivery_count(deliveries),
+            receipt,
+        })
     }
 
     /// Only in a copy do `s` and the origin mean what Clove means by them.
     pub(super) fn message(&self, fields: &Fields, entry_id: &str, is_copy: bool) -> Message {
         let text = |name| find(fields, name).map(|value| String::from_utf8_lossy(value));
-        let origin = if is_copy { text(ORIGIN).or_else(|| text(SOURCE)) } else { None };
+        let origin = if is_copy {
+            text(ORIGIN).or_else(|| text(SOURCE))
+        } else {
+            None
+        };
         let origin = origin.as_deref().unwrap_or(entry_id);
         let message = Message::new(
             &self.subscription,
@@ -152,7 +184,10 @@ impl Layout {
     }
 
     pub(super) fn has_body(&self, receipt: &Receipt) -> bool {
-        receipt.fields.as_ref().is_none_or(|fields| find(fields, &self.body_field).is_some())
+        receipt
+            .fields
+            .as_ref()
+            .is_none_or(|fields| find(fields, &self.body_field).is_some())
     }
 
     pub(super) fn explain_missing_body(&self, receipt: &Receipt) -> String {
@@ -177,8 +212,9 @@ impl Layout {
         new_headers: &Headers,
     ) -> Fields {
         let mut fields = self.own_fields(delivery);
-        if let Some(foreign) =
-            find(&fields, HEADERS).filter(|json| headers::parse(json).is_none()).cloned()
+        if let Some(foreign) = find(&fields, HEADERS)
+            .filter(|json| headers::parse(json).is_none())
+            .cloned()
         {
             set(&mut fields, FOREIGN_HEADERS, foreign);
         }
@@ -228,7 +264,10 @@ impl Layout {
     fn own_fields(&self, delivery: &Delivery<Receipt>) -> Fields {
         match &delivery.receipt.fields {
             Some(fields) => self.fold(fields),
-            None => vec![(self.body_field.clone().into(), delivery.message.body().clone())],
+            None => vec![(
+                self.body_field.clone().into(),
+                delivery.message.body().clone(),
+            )],
         }
     }
 
@@ -241,26 +280,39 @@ impl Layout {
         let mut kept: Fields = names
             .filter_map(|name| Some((name.to_owned().into(), find(fields, name)?.clone())))
             .collect();
-        set(&mut kept, OVERFLOW, Cmd::new().arg(as_arguments(fields)).get_packed_command());
+        set(
+            &mut kept,
+            OVERFLOW,
+            Cmd::new().arg(as_arguments(fields)).get_packed_command(),
+        );
         kept
     }
 }
 
 pub(super) fn as_arguments(fields: &Fields) -> Vec<(&[u8], &[u8])> {
-    fields.iter().map(|(name, value)| (&name[..], &value[..])).collect()
+    fields
+        .iter()
+        .map(|(name, value)| (&name[..], &value[..]))
+        .collect()
 }
 
 /// Removes the last four fields, if they are a dead letter's. The original may have had the same names.
 pub(super) fn take_verdict(fields: &mut Fields) -> Option<[String; 4]> {
-    let verdict: [_; 4] = fields.split_off(fields.len().checked_sub(4)?).try_into().ok()?;
+    let verdict: [_; 4] = fields
+        .split_off(fields.len().checked_sub(4)?)
+        .try_into()
+        .ok()?;
     let is_verdict = verdict.iter().map(|(name, _)| name).eq(&VERDICT);
     is_verdict.then(|| verdict.map(|(_, value)| String::from_utf8_lossy(&value).into_owned()))
 }
 
 fn origin_of(fields: &Fields, receipt: &Receipt) -> Bytes {
-    let carried =
-        find(fields, ORIGIN).or_else(|| find(fields, SOURCE)).filter(|_| receipt.lane.has_copies());
-    carried.cloned().unwrap_or_else(|| receipt.id.to_string().into())
+    let carried = find(fields, ORIGIN)
+        .or_else(|| find(fields, SOURCE))
+        .filter(|_| receipt.lane.has_copies());
+    carried
+        .cloned()
+        .unwrap_or_else(|| receipt.id.to_string().into())
 }
 
 pub(super) fn pairs(values: Vec<Value>) -> Fields {
@@ -272,7 +324,10 @@ pub(super) fn pairs(values: Vec<Value>) -> Fields {
 }
 
 fn find<'a>(fields: &'a Fields, name: &str) -> Option<&'a Bytes> {
-    fields.iter().find(|(found, _)| found == name).map(|(_, value)| value)
+    fields
+        .iter()
+        .find(|(found, _)| found == name)
+        .map(|(_, value)| value)
 }
 
 fn set(fields: &mut Fields, name: &'static str, value: impl Into<Bytes>) {
@@ -292,32 +347,60 @@ mod tests {
             .iter()
             .flat_map(|(name, value)| [name, value])
             .map(|it| Value::BulkString(it.to_vec()));
-        Value::Array(vec![Value::BulkString(id.into()), Value::Array(values.collect())])
+        Value::Array(vec![
+            Value::BulkString(id.into()),
+            Value::Array(values.collect()),
+        ])
     }
 
     #[test]
     fn any_entry_is_the_same_message_after_two_retries() {
-        let layout = Layout { subscription: Subscription::new("c", "s"), body_field: "d".into() };
+        let layout = Layout {
+            subscription: Subscription::new("c", "s"),
+            body_field: "d".into(),
+        };
         let names = ["d", "h", "k", "i", "s", ORIGIN, "reason", ""];
-        let values: [&'static [u8]; 6] =
-            [b"", b"\xff\0", b"{\"a\":\"b\"}", b"{\"x-clove-attempt\":9}", b"7-7", b"[]"];
+        let values: [&'static [u8]; 6] = [
+            b"",
+            b"\xff\0",
+            b"{\"a\":\"b\"}",
+            b"{\"x-clove-attempt\":9}",
+            b"7-7",
+            b"[]",
+        ];
         let mut rng = fastrand::Rng::with_seed(14);
         for round in 0..2000 {
-            let count = if round % 500 == 0 { 5000 } else { rng.usize(1..6) };
-            let fields = (0..count)
-                .map(|_| (rng.choice(names).unwrap().into(), rng.choice(values).unwrap().into()));
-            let first = layout.read(Lane::Channel, stored("1000-1", &fields.collect()), 1).unwrap();
-            let mut latest =
-                Delivery { message: first.message.clone(), receipt: first.receipt.clone() };
+            let count = if round % 500 == 0 {
+                5000
+            } else {
+                rng.usize(1..6)
+            };
+            let fields = (0..count).map(|_| {
+                (
+                    rng.choice(names).unwrap().into(),
+                    rng.choice(values).unwrap().into(),
+                )
+            });
+            let first = layout
+                .read(Lane::Channel, stored("1000-1", &fields.collect()), 1)
+                .unwrap();
+            let mut latest = Delivery {
+                message: first.message.clone(),
+                receipt: first.receipt.clone(),
+            };
             for attempt in [2, 3] {
                 let mut headers = latest.message.headers().clone();
                 headers.insert(ATTEMPT_HEADER.into(), attempt.to_string());
                 let copy = layout.copy_fields(&latest, &headers);
                 assert!(copy.len() < 3000);
-                latest =
-                    layout.read(Lane::Retry, stored(&format!("{attempt}000-0"), &copy), 1).unwrap();
+                latest = layout
+                    .read(Lane::Retry, stored(&format!("{attempt}000-0"), &copy), 1)
+                    .unwrap();
                 let (was, is) = (&first.message, &latest.message);
-                assert_eq!((is.body(), is.id(), is.key()), (was.body(), was.id(), was.key()));
+                assert_eq!(
+                    (is.body(), is.id(), is.key()),
+                    (was.body(), was.id(), was.key())
+                );
                 assert_eq!(
                     (is.timestamp(), is.headers(), is.attempt()),
                     (was.timestamp(), was.headers(), attempt)

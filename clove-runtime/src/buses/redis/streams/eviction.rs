@@ -7,7 +7,11 @@ use crate::{BrokerError, Result};
 
 /// A server that does not answer `INFO` is accepted.
 pub(super) async fn refuse(link: &Link) -> Result<(), BrokerError> {
-    let Some(policy) = memory_reports(link).await.into_iter().find_map(evicting_policy) else {
+    let Some(policy) = memory_reports(link)
+        .await
+        .into_iter()
+        .find_map(evicting_policy)
+    else {
         return Ok(());
     };
     Err(BrokerError::invalid(format!(
@@ -22,7 +26,11 @@ pub(super) async fn refuse(link: &Link) -> Result<(), BrokerError> {
 async fn memory_reports(link: &Link) -> Vec<Value> {
     let mut command = cmd("INFO");
     let command = &*command.arg("memory");
-    if let Some(reports) = link.server().send_to_every_node(command, link.timeout()).await {
+    if let Some(reports) = link
+        .server()
+        .send_to_every_node(command, link.timeout())
+        .await
+    {
         return reports;
     }
     match link.query(command).await {
@@ -37,5 +45,6 @@ async fn memory_reports(link: &Link) -> Vec<Value> {
 fn evicting_policy(report: Value) -> Option<String> {
     let info: InfoDict = redis::from_redis_value(report).ok()?;
     let is_limited = info.get::<u64>("maxmemory") != Some(0);
-    info.get::<String>("maxmemory_policy").filter(|it| is_limited && it.starts_with("allkeys"))
+    info.get::<String>("maxmemory_policy")
+        .filter(|it| is_limited && it.starts_with("allkeys"))
 }

@@ -114,16 +114,26 @@ impl Group {
     ) -> impl ToRedisArgs {
         let block = block.map(|block| ("BLOCK", block.as_millis()));
         let positions = vec![">"; streams.len()];
-        ("GROUP", self.member(), "COUNT", count, block, "STREAMS", streams, positions)
+        (
+            "GROUP",
+            self.member(),
+            "COUNT",
+            count,
+            block,
+            "STREAMS",
+            streams,
+            positions,
+        )
     }
 
     /// Reads the reply to `XREADGROUP`, and notes how far the channel has been read.
     pub(super) fn parse_read(&self, reply: Value) -> Result<Vec<Delivery<Receipt>>, BrokerError> {
         let streams = match reply {
             Value::Map(streams) => streams,
-            Value::Array(streams) => {
-                streams.into_iter().map(error::parse).collect::<Result<_, _>>()?
-            }
+            Value::Array(streams) => streams
+                .into_iter()
+                .map(error::parse)
+                .collect::<Result<_, _>>()?,
             _ => Vec::new(),
         };
         let mut deliveries = Vec::new();
@@ -137,7 +147,9 @@ impl Group {
                 let delivery = self.layout.read(lane, entry, 1);
                 deliveries.push(delivery.ok_or_else(error::unexpected_reply)?);
             }
-            if let Some(last) = deliveries.last().filter(|last| last.receipt.lane == Lane::Channel)
+            if let Some(last) = deliveries
+                .last()
+                .filter(|last| last.receipt.lane == Lane::Channel)
             {
                 self.position.lock().last_read = last.receipt.id;
             }
@@ -147,12 +159,19 @@ impl Group {
 
     pub(super) fn note_released(&self, receipts: &[Receipt]) {
         let mut position = self.position.lock();
-        position.finished = before_oldest(receipts).into_iter().chain(position.finished).min();
+        position.finished = before_oldest(receipts)
+            .into_iter()
+            .chain(position.finished)
+            .min();
     }
 
     /// Does nothing if it exists.
     pub(super) async fn create(&self) -> Result<(), BrokerError> {
-        let start = if self.options().start_at_earliest { "0" } else { "$" };
+        let start = if self.options().start_at_earliest {
+            "0"
+        } else {
+            "$"
+        };
         if let Some(skipped @ 1..) = self.join_at(start, "").await? {
             tracing::warn!(
                 channel = self.layout.subscription.channel,
@@ -167,10 +186,22 @@ impl Group {
 
     /// Does nothing if it exists. Otherwise it starts before whatever may be unfinished.
     pub(super) async fn restore(&self, held: &[Receipt]) -> Result<(), BrokerError> {
-        let Position { last_read, delivered, finished, .. } = *self.position.lock();
+        let Position {
+            last_read,
+            delivered,
+            finished,
+            ..
+        } = *self.position.lock();
         let newest = delivered.max(last_read);
-        let start = finished.into_iter().chain(before_oldest(held)).fold(newest, Ord::min);
-        if self.join_at(&start.to_string(), &newest.to_string()).await?.is_some() {
+        let start = finished
+            .into_iter()
+            .chain(before_oldest(held))
+            .fold(newest, Ord::min);
+        if self
+            .join_at(&start.to_string(), &newest.to_string())
+            .await?
+            .is_some()
+        {
             tracing::warn!(
                 stream = self.keys.stream,
                 group = self.name(),
@@ -184,19 +215,28 @@ impl Group {
     /// If it creates the channel's group, returns how many entries that skips. See `join.lua`.
     async fn join_at(&self, start: &str, known_entry: &str) -> Result<Option<u64>, BrokerError> {
         let own = &self.layout.subscription;
-        let siblings = own.siblings.iter().filter(|it| it.channel == own.channel && !it.pattern);
-        let siblings: Vec<_> =
-            siblings.map(|it| it.name).filter(|name| *name != own.name).collect();
+        let siblings = own
+            .siblings
+            .iter()
+            .filter(|it| it.channel == own.channel && !it.pattern);
+        let siblings: Vec<_> = siblings
+            .map(|it| it.name)
+            .filter(|name| *name != own.name)
+            .collect();
         let keys = self.keys.streams_and(&self.keys.mark);
-        self.link().run(&JOIN, &keys, (own.name, start, known_entry, siblings)).await
+        self.link()
+            .run(&JOIN, &keys, (own.name, start, known_entry, siblings))
+            .await
     }
 
     /// Also notes the group's progress.
     pub(super) async fn scan(&self) -> Result<Scan, BrokerError> {
         let lease = self.options().claim_idle.as_millis();
         let keys = self.keys.streams_and(&self.keys.paused);
-        let (has_claimable, has_quarantined, is_paused, delivered, is_shared, oldest, bytes) =
-            self.link().run(&SCAN, &keys, (self.member(), lease)).await?;
+        let (has_claimable, has_quarantined, is_paused, delivered, is_shared, oldest, bytes) = self
+            .link()
+            .run(&SCAN, &keys, (self.member(), lease))
+            .await?;
         let mut position = self.position.lock();
         position.delivered = delivered;
         position.newest_unread_bytes = bytes;
@@ -204,7 +244,11 @@ impl Group {
         if is_shared {
             position.finished = Some(Option::map_or(oldest, delivered, EntryId::previous));
         }
-        Ok(Scan { has_claimable, has_quarantined, is_paused })
+        Ok(Scan {
+            has_claimable,
+            has_quarantined,
+            is_paused,
+        })
     }
 
     /// Removes the names of consumers that are gone. See `tidy.lua`.
@@ -220,11 +264,15 @@ impl Group {
     async fn run_tidy(&self, action: &str) -> Result<(), BrokerError> {
         let lease = self.options().claim_idle.as_millis();
         let keys = self.keys.streams_and(&self.keys.mark);
-        self.link().run(&TIDY, &keys, (self.member(), lease, action)).await
+        self.link()
+            .run(&TIDY, &keys, (self.member(), lease, action))
+            .await
     }
 }
 
 fn before_oldest(receipts: &[Receipt]) -> Option<EntryId> {
-    let on_channel = receipts.iter().filter(|receipt| receipt.lane == Lane::Channel);
+    let on_channel = receipts
+        .iter()
+        .filter(|receipt| receipt.lane == Lane::Channel);
     on_channel.map(|receipt| receipt.id.previous()).min()
 }

@@ -45,7 +45,11 @@ impl ToRedisArgs for EntryId {
     fn write_redis_args<W: RedisWrite + ?Sized>(&self, out: &mut W) {
         let mut text = [0; 41];
         let mut length = 0;
-        for part in [itoa::Buffer::new().format(self.0), "-", itoa::Buffer::new().format(self.1)] {
+        for part in [
+            itoa::Buffer::new().format(self.0),
+            "-",
+            itoa::Buffer::new().format(self.1),
+        ] {
             text[length..length + part.len()].copy_from_slice(part.as_bytes());
             length += part.len();
         }

@@ -32,7 +32,11 @@ pub(super) struct Keys {
 }
 
 pub(super) fn stream<'a>(prefix: &str, channel: &'a str) -> Cow<'a, str> {
-    if prefix.is_empty() { channel.into() } else { [prefix, channel].concat().into() }
+    if prefix.is_empty() {
+        channel.into()
+    } else {
+        [prefix, channel].concat().into()
+    }
 }
 
 /// The key that exists if Clove created `stream`.
@@ -84,13 +88,18 @@ impl Keys {
     }
 
     pub(super) fn lane_of(&self, key: &[u8]) -> Lane {
-        LANES.into_iter().find(|lane| self.of(*lane).as_bytes() == key).unwrap_or(Lane::Channel)
+        LANES
+            .into_iter()
+            .find(|lane| self.of(*lane).as_bytes() == key)
+            .unwrap_or(Lane::Channel)
     }
 }
 
 /// The key's own hash tag, or else the smallest number that hashes as the key does.
 fn tag_for(key: &str) -> String {
-    let own = key.split_once('{').and_then(|(_, rest)| rest.split_once('}'));
+    let own = key
+        .split_once('{')
+        .and_then(|(_, rest)| rest.split_once('}'));
     if let Some((tag, _)) = own.filter(|(tag, _)| !tag.is_empty()) {
         return tag.to_owned();
     }
@@ -129,7 +138,13 @@ mod tests {
             let channel = name();
             let subscription = name();
             let keys = Keys::new("", &channel, &subscription);
-            for key in [keys.retry, keys.quarantine, keys.delayed, keys.lock, keys.paused] {
+            for key in [
+                keys.retry,
+                keys.quarantine,
+                keys.delayed,
+                keys.lock,
+                keys.paused,
+            ] {
                 assert_eq!(Slot::for_key(&key), Slot::for_key(&channel), "{key}");
                 let owner = (channel.clone(), subscription.clone());
                 assert_eq!(*seen.entry(key).or_insert_with(|| owner.clone()), owner);

@@ -25,7 +25,12 @@ pub(super) struct Lock {
 impl Lock {
     pub(super) fn new(group: Arc<Group>) -> Self {
         let replica = RandomState::new().hash_one(());
-        Self { group, replica, turn: AtomicU64::new(0), is_held: AtomicBool::new(false) }
+        Self {
+            group,
+            replica,
+            turn: AtomicU64::new(0),
+            is_held: AtomicBool::new(false),
+        }
     }
 
     pub(super) async fn take_or_renew(&self) -> Result<bool, BrokerError> {
@@ -36,7 +41,13 @@ impl Lock {
         }
         let keys = group.keys().streams_and(&group.keys().lock);
         let lease = group.options().claim_idle.as_millis();
-        let arguments = (group.member(), self.holder(), lease, is_renewal, group.is_ordered());
+        let arguments = (
+            group.member(),
+            self.holder(),
+            lease,
+            is_renewal,
+            group.is_ordered(),
+        );
         let is_held = group.link().run(&LOCK, &keys, arguments).await?;
         self.is_held.store(is_held, Relaxed);
         Ok(is_held)
@@ -44,12 +55,19 @@ impl Lock {
 
     pub(super) async fn free(&self) -> Result<(), BrokerError> {
         self.is_held.store(false, Relaxed);
-        self.group.link().run(&UNLOCK, &[&self.group.keys().lock], self.holder()).await
+        self.group
+            .link()
+            .run(&UNLOCK, &[&self.group.keys().lock], self.holder())
+            .await
     }
 
     /// The first argument of a script that begins with `fence.lua`.
     pub(super) fn fence(&self) -> String {
-        if self.group.is_ordered() { self.holder() } else { String::new() }
+        if self.group.is_ordered() {
+            self.holder()
+        } else {
+            String::new()
+        }
     }
 
     fn holder(&self) -> String {

@@ -73,7 +73,9 @@ impl Shared {
     /// Applications that share a bus need a name each, or they would take each other's entries.
     fn new_consumer_name(&self, subscription: &Subscription) -> String {
         let mut joins = self.joins.lock();
-        let count = joins.entry((subscription.channel, subscription.name)).or_default();
+        let count = joins
+            .entry((subscription.channel, subscription.name))
+            .or_default();
         *count += 1;
         match count {
             1 => self.options.consumer.clone(),
@@ -114,7 +116,10 @@ impl RedisStreams {
             link,
             options,
         };
-        Self { shared: Arc::new(shared), batcher }
+        Self {
+            shared: Arc::new(shared),
+            batcher,
+        }
     }
 
     /// Adds the message to its channel, creating the channel if need be.
@@ -137,7 +142,11 @@ impl RedisStreams {
 
     async fn create(&self, stream: &str, deadline: Instant) -> Result<(), BrokerError> {
         let mark = keys::mark(stream);
-        match self.batcher.send(|| CREATE.by_source(&[stream, &mark]), deadline).await {
+        match self
+            .batcher
+            .send(|| CREATE.by_source(&[stream, &mark]), deadline)
+            .await
+        {
             // Whatever became of the stream, the message was not added.
             Err(error) if error.kind() == BrokerErrorKind::Unknown => {
                 Err(BrokerError::not_sent(error))
@@ -151,7 +160,10 @@ impl RedisStreams {
 impl Bus for RedisStreams {
     fn capabilities(&self) -> Capabilities {
         reveal(self);
-        Capabilities { retries: self.shared.options.retries, patterns: false }
+        Capabilities {
+            retries: self.shared.options.retries,
+            patterns: false,
+        }
     }
 
     fn features(&self) -> Features {
@@ -161,7 +173,9 @@ impl Bus for RedisStreams {
     }
 
     async fn publish(&self, message: Outgoing) -> Result<(), PublishError> {
-        self.add(&message).await.map_err(|error| PublishError::new(message.channel(), error))
+        self.add(&message)
+            .await
+            .map_err(|error| PublishError::new(message.channel(), error))
     }
 
     async fn subscribe(&self, subscription: &Subscription) -> Result<BoxSource> {

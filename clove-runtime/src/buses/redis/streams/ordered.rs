@@ -19,7 +19,13 @@ pub(super) async fn read(mut reader: Reader<'_>) -> Result<(), BrokerError> {
 }
 
 async fn read_until_interrupted(reader: &mut Reader<'_>) -> Result<(), BrokerError> {
-    let Reader { pending, inbox, claimable, on_reply, .. } = *reader;
+    let Reader {
+        pending,
+        inbox,
+        claimable,
+        on_reply,
+        ..
+    } = *reader;
     let fetch = inbox.fetch().await;
     let mut interrupted = pin!(fetch.interrupted());
     // Taking the lock has marked all that the last holder left as released.
@@ -63,7 +69,11 @@ async fn wait_for_entries(
     let connection = reader.take_connection().await?;
     let block = reader.group.options().block_timeout;
     let mut command = redis::cmd("XREAD");
-    command.arg("COUNT").arg(1).arg("BLOCK").arg(block.as_millis());
+    command
+        .arg("COUNT")
+        .arg(1)
+        .arg("BLOCK")
+        .arg(block.as_millis());
     command.arg("STREAMS").arg(&reader.streams()).arg(positions);
     reader.send(&connection, &command, Some(block)).await?;
     reader.connection = Some(connection);

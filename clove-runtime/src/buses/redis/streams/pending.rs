@@ -18,8 +18,16 @@ use crate::adapter::{Delivery, LogLimit};
 use crate::buses::redis::error;
 use crate::buses::redis::script::{self, Script, script};
 
-static CLAIM: Script = script!("scripts/common.lua", "scripts/fence.lua", "scripts/claim.lua");
-static READ: Script = script!("scripts/common.lua", "scripts/fence.lua", "scripts/read.lua");
+static CLAIM: Script = script!(
+    "scripts/common.lua",
+    "scripts/fence.lua",
+    "scripts/claim.lua"
+);
+static READ: Script = script!(
+    "scripts/common.lua",
+    "scripts/fence.lua",
+    "scripts/read.lua"
+);
 static LEASE: Script = script!("scripts/lease.lua");
 
 /// More than every read in flight can return.
@@ -70,7 +78,10 @@ impl Pending {
         let group = &*self.group;
         let streams: Vec<_> = lanes.iter().map(|lane| group.keys().of(*lane)).collect();
         let keys = [&streams[..], &[&group.keys().lock]].concat();
-        let arguments = (self.lock.fence(), group.read_arguments(&streams, count, None));
+        let arguments = (
+            self.lock.fence(),
+            group.read_arguments(&streams, count, None),
+        );
         let (reply, delivered) = group.link().run(&READ, &keys, arguments).await?;
         Ok((group.parse_read(reply)?, delivered))
     }
@@ -109,7 +120,11 @@ impl Pending {
             Claim::Released => (RELEASED_IDLE, &[][..]),
             Claim::Idle { except } => (group.options().claim_idle.as_millis(), &except[..]),
         };
-        let held: Vec<_> = held.iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
+        let held: Vec<_> = held
+            .iter()
+            .filter(|it| it.lane == lane)
+            .map(|it| it.id)
+            .collect();
         let keys = [group.keys().of(lane), &group.keys().lock];
         loop {
             let arguments = (self.lock.fence(), group.member(), idle, count, &held);
@@ -121,7 +136,10 @@ impl Pending {
             }
             let read = |claimed| {
                 let (entry, deliveries) = error::parse(claimed)?;
-                group.layout().read(lane, entry, deliveries).ok_or_else(error::unexpected_reply)
+                group
+                    .layout()
+                    .read(lane, entry, deliveries)
+                    .ok_or_else(error::unexpected_reply)
             };
             return claimed.into_iter().map(read).collect();
         }
@@ -134,7 +152,8 @@ impl Pending {
     /// Ends the leases, and undoes the deliveries.
     pub(super) async fn release(&self, receipts: &[Receipt]) -> Result<(), BrokerError> {
         self.group.note_released(receipts);
-        self.set_leases(receipts, |receipt| receipt.deliveries.saturating_sub(1)).await
+        self.set_leases(receipts, |receipt| receipt.deliveries.saturating_sub(1))
+            .await
     }
 
     /// Releases what Redis delivered to this process in a reply that never arrived, and returns
@@ -144,12 +163,19 @@ impl Pending {
         lanes: &[Lane],
         held: &[Receipt],
     ) -> Result<bool, BrokerError> {
-        let held: HashSet<_> = held.iter().map(|receipt| (receipt.lane, receipt.id)).collect();
+        let held: HashSet<_> = held
+            .iter()
+            .map(|receipt| (receipt.lane, receipt.id))
+            .collect();
         let (group, consumer) = self.group.member();
         let mut lost = Vec::new();
         for &lane in lanes {
             let mut command = redis::cmd("XPENDING");
-            command.arg(self.group.keys().of(lane)).arg(group).arg("-").arg("+");
+            command
+                .arg(self.group.keys().of(lane))
+                .arg(group)
+                .arg("-")
+                .arg("+");
             command.arg(held.len() + MAX_LOST).arg(consumer);
             let pending: Vec<(EntryId, Value, u64, u32)> =
                 self.group.link().query(&command).await?;
@@ -174,10 +200,15 @@ impl Pending {
         let group = &*self.group;
         for lane in LANES {
             let in_lane = receipts.iter().filter(|receipt| receipt.lane == lane);
-            let actions: Vec<_> = in_lane.map(|receipt| (receipt.id, action(receipt))).collect();
+            let actions: Vec<_> = in_lane
+                .map(|receipt| (receipt.id, action(receipt)))
+                .collect();
             let keys = [group.keys().of(lane)];
             for batch in actions.chunks(script::MAX_IDS) {
-                let deleted = group.link().run(&LEASE, &keys, (group.member(), batch)).await?;
+                let deleted = group
+                    .link()
+                    .run(&LEASE, &keys, (group.member(), batch))
+                    .await?;
                 self.count_deleted(lane, deleted);
             }
         }

@@ -57,7 +57,9 @@ impl Reader<'_> {
 
     /// Releases whatever Redis sent and this process never received. Returns whether there was any.
     pub(super) async fn release_lost(&self) -> Result<bool, BrokerError> {
-        self.pending.release_lost(&READ_LANES, &self.inbox.held()).await
+        self.pending
+            .release_lost(&READ_LANES, &self.inbox.held())
+            .await
     }
 
     /// Takes over up to `count` entries, and pushes them. Returns whether there may be more.
@@ -99,9 +101,13 @@ impl Reader<'_> {
     ) -> Result<Value, BrokerError> {
         let limit = self.group.link().timeout();
         let patience = block.map_or(limit, |block| block + block.max(MIN_PATIENCE).min(limit));
-        timeout(patience, connection.send(command)).await.map_err(|_| {
-            let server = self.group.link().server().describe();
-            BrokerError::unknown(format!("{server} did not answer a read within {patience:?}"))
-        })?
+        timeout(patience, connection.send(command))
+            .await
+            .map_err(|_| {
+                let server = self.group.link().server().describe();
+                BrokerError::unknown(format!(
+                    "{server} did not answer a read within {patience:?}"
+                ))
+            })?
     }
 }

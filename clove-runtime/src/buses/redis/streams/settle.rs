@@ -40,7 +40,11 @@ pub(super) struct Settler {
 
 impl Settler {
     pub(super) fn new(group: Arc<Group>) -> Self {
-        Self { group, copied: Mutex::default(), unanswered: Mutex::default() }
+        Self {
+            group,
+            copied: Mutex::default(),
+            unanswered: Mutex::default(),
+        }
     }
 
     pub(super) async fn ack(&self, receipts: &[Receipt]) -> Result<()> {
@@ -61,10 +65,17 @@ impl Settler {
     async fn ack_lane(&self, lane: Lane, receipts: &[Receipt]) -> Result<(), BrokerError> {
         let group = &*self.group;
         let stream = group.keys().of(lane);
-        let ids: Vec<_> = receipts.iter().filter(|it| it.lane == lane).map(|it| it.id).collect();
+        let ids: Vec<_> = receipts
+            .iter()
+            .filter(|it| it.lane == lane)
+            .map(|it| it.id)
+            .collect();
         if lane.has_copies() {
             for ids in ids.chunks(script::MAX_IDS) {
-                group.link().run::<()>(&ACK_COPIES, &[stream], (group.name(), ids)).await?;
+                group
+                    .link()
+                    .run::<()>(&ACK_COPIES, &[stream], (group.name(), ids))
+                    .await?;
             }
         } else if !ids.is_empty() {
             let mut command = Cmd::with_capacity(3 + ids.len(), 100 + 20 * ids.len());
@@ -101,10 +112,17 @@ impl Settler {
         let may_repeat = self.unanswered.lock().contains(&original);
         let entry = (self.group.member(), receipt.id, receipt.lane.has_copies());
         let arguments = (entry, may_repeat, action, began, as_arguments(fields));
-        let moved = self.group.link().run(&COPY, &[stream, target], arguments).await;
+        let moved = self
+            .group
+            .link()
+            .run(&COPY, &[stream, target], arguments)
+            .await;
         if moved.is_ok() {
             self.unanswered.lock().remove(&original);
-        } else if moved.as_ref().is_err_and(|error| error.kind() == BrokerErrorKind::Unknown) {
+        } else if moved
+            .as_ref()
+            .is_err_and(|error| error.kind() == BrokerErrorKind::Unknown)
+        {
             self.unanswered.lock().insert(original);
         }
         moved
@@ -118,7 +136,10 @@ impl Settler {
     ) -> Result<()> {
         let link = self.group.link();
         if !link.is_sharded() {
-            match self.move_to(receipt, Destination::Stream(dead), fields).await {
+            match self
+                .move_to(receipt, Destination::Stream(dead), fields)
+                .await
+            {
                 Err(error) if error.is_cross_slot() => {}
                 Err(error) => return Err(error.into()),
                 Ok(_) => return Ok(()),
@@ -128,14 +149,23 @@ impl Settler {
         // The dead letters are on another slot, so no script can reach both streams.
         let original = (receipt.lane, receipt.id);
         if !self.copied.lock().contains(&original) {
-            if !self.move_to(receipt, Destination::Nowhere, &Fields::new()).await? {
+            if !self
+                .move_to(receipt, Destination::Nowhere, &Fields::new())
+                .await?
+            {
                 return Ok(());
             }
-            link.query::<()>(redis::cmd("XADD").arg(dead).arg("*").arg(as_arguments(fields)))
-                .await?;
+            link.query::<()>(
+                redis::cmd("XADD")
+                    .arg(dead)
+                    .arg("*")
+                    .arg(as_arguments(fields)),
+            )
+            .await?;
             self.copied.lock().insert(original);
         }
-        self.ack_lane(receipt.lane, std::slice::from_ref(receipt)).await?;
+        self.ack_lane(receipt.lane, std::slice::from_ref(receipt))
+            .await?;
         self.copied.lock().remove(&original);
         Ok(())
     }

@@ -42,7 +42,9 @@ pub(super) struct StreamSource {
 impl StreamSource {
     pub(super) async fn join(bus: Arc<Shared>, subscription: &Subscription) -> Result<Self> {
         let group = Arc::new(Group::new(Arc::clone(&bus), subscription));
-        let connection = connect_and_probe(&group).await.map_err(advise_on_maxclients)?;
+        let connection = connect_and_probe(&group)
+            .await
+            .map_err(advise_on_maxclients)?;
         group.create().await?;
         let lock = Arc::new(Lock::new(Arc::clone(&group)));
         Ok(Self {
@@ -172,7 +174,9 @@ impl Source for StreamSource {
     }
 
     async fn read(&self, inbox: &Inbox<Receipt>) -> Result<()> {
-        let Err(error) = self.consume(inbox).await else { return Ok(()) };
+        let Err(error) = self.consume(inbox).await else {
+            return Ok(());
+        };
         let was_refused = error.find().and_then(BrokerError::code).is_some();
         self.was_refused.store(was_refused, Ordering::Relaxed);
         // Whatever stopped one connection has probably stopped the others.
@@ -193,14 +197,20 @@ impl Source for StreamSource {
         let fields = self.group.layout().copy_fields(delivery, headers);
         if let Some(delay) = delivery.receipt.delay() {
             // No handler has run: an entry with a delay is always postponed first.
-            self.settler.move_to(&delivery.receipt, Destination::Postponed(delay), &fields).await?;
+            self.settler
+                .move_to(&delivery.receipt, Destination::Postponed(delay), &fields)
+                .await?;
             // Only Redis knows how much of the delay is left.
             self.delayed.promote_within(Duration::ZERO);
         } else if delay.is_zero() || self.bus.options.retries != Retries::Delayed {
             let retry = Destination::Stream(self.group.keys().of(Lane::Retry));
-            self.settler.move_to(&delivery.receipt, retry, &fields).await?;
+            self.settler
+                .move_to(&delivery.receipt, retry, &fields)
+                .await?;
         } else {
-            self.settler.move_to(&delivery.receipt, Destination::Delayed(delay), &fields).await?;
+            self.settler
+                .move_to(&delivery.receipt, Destination::Delayed(delay), &fields)
+                .await?;
             self.delayed.promote_within(delay);
         }
         Ok(())
@@ -216,7 +226,9 @@ impl Source for StreamSource {
             // A consumer of the dead letters themselves would otherwise feed itself for ever.
             Some(dead) if dead != self.group.keys().stream => {
                 let fields = self.group.layout().dead_fields(delivery, reason, failures);
-                self.settler.dead_letter(&delivery.receipt, &dead, &fields).await
+                self.settler
+                    .dead_letter(&delivery.receipt, &dead, &fields)
+                    .await
             }
             _ => self.ack(std::slice::from_ref(&delivery.receipt)).await,
         }
@@ -234,13 +246,18 @@ impl Source for StreamSource {
     async fn quarantine(&self, delivery: &Delivery<Receipt>, headers: &Headers) -> Result<()> {
         let fields = self.group.layout().copy_fields(delivery, headers);
         let quarantine = Destination::Stream(self.group.keys().of(Lane::Quarantine));
-        self.settler.move_to(&delivery.receipt, quarantine, &fields).await?;
+        self.settler
+            .move_to(&delivery.receipt, quarantine, &fields)
+            .await?;
         Ok(())
     }
 
     async fn read_quarantine(&self, limit: usize) -> Result<Vec<Delivery<Receipt>>> {
         let read = self.pending.read_quarantine(limit.min(MAX_COUNT)).await;
-        if read.as_ref().is_err_and(|error| error.code() == Some("LOCKLOST")) {
+        if read
+            .as_ref()
+            .is_err_and(|error| error.code() == Some("LOCKLOST"))
+        {
             self.lock_lost.notify_waiters();
         }
         Ok(read?)

@@ -10,7 +10,11 @@ use crate::buses::redis::error::ErrorCode;
 use crate::buses::redis::link::Link;
 use crate::buses::redis::script::{Script, script};
 
-static TALLY: Script = script!("scripts/common.lua", "scripts/letters.lua", "scripts/tally.lua");
+static TALLY: Script = script!(
+    "scripts/common.lua",
+    "scripts/letters.lua",
+    "scripts/tally.lua"
+);
 
 /// A step reads up to 1,000 letters.
 const STEPS_PER_SWEEP: usize = 10;
@@ -52,8 +56,9 @@ pub(super) async fn advance(link: &Link, dead: &str) {
 }
 
 async fn step(link: &Link, dead: &str, channel: &str, name: &str) -> Result<Step, BrokerError> {
-    let (count, has_restarted): (Option<u64>, bool) =
-        link.run(&TALLY, &[dead, &keys::tally(dead)], (channel, name)).await?;
+    let (count, has_restarted): (Option<u64>, bool) = link
+        .run(&TALLY, &[dead, &keys::tally(dead)], (channel, name))
+        .await?;
     Ok(match count {
         Some(count) => Step::Counted(count),
         None if has_restarted => Step::Restarted,

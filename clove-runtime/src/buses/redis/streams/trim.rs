@@ -85,7 +85,10 @@ impl Trimmer {
                 background.trim_scheduled().await;
             }
         });
-        Some(Self { work, _task: AbortOnDropHandle::new(task) })
+        Some(Self {
+            work,
+            _task: AbortOnDropHandle::new(task),
+        })
     }
 
     pub(super) fn schedule(&self, stream: &str) {
@@ -105,14 +108,20 @@ impl Trimmer {
 impl Work {
     async fn trim_scheduled(&self) {
         let streams = std::mem::take(&mut *self.scheduled.lock());
-        self.groups.lock().retain(|_, (_, seen)| seen.elapsed() < GROUP_GRACE);
+        self.groups
+            .lock()
+            .retain(|_, (_, seen)| seen.elapsed() < GROUP_GRACE);
         for stream in streams {
             // A Redis that is away is reported by whoever publishes or reads.
             if let Err(error) = self.trim(&stream).await
                 && error.code().is_some()
                 && let Some(suppressed) = self.log.admit()
             {
-                tracing::warn!(stream, suppressed, "the stream could not be trimmed: {error}");
+                tracing::warn!(
+                    stream,
+                    suppressed,
+                    "the stream could not be trimmed: {error}"
+                );
             }
         }
     }
@@ -120,12 +129,18 @@ impl Work {
     async fn trim(&self, stream: &str) -> Result<(), BrokerError> {
         let mark = keys::mark(stream);
         loop {
-            let known = self.groups.lock().get(stream).map_or(0, |(count, _)| *count);
+            let known = self
+                .groups
+                .lock()
+                .get(stream)
+                .map_or(0, |(count, _)| *count);
             let arguments = (known, self.max_len, self.max_bytes);
             let (groups, removed, length, is_over, slowest): TrimReply =
                 self.link.run(&TRIM, &[stream, &mark], arguments).await?;
             if groups >= known {
-                self.groups.lock().insert(stream.to_owned(), (groups, Instant::now()));
+                self.groups
+                    .lock()
+                    .insert(stream.to_owned(), (groups, Instant::now()));
             }
             if removed > 0 && groups == 0 && self.max_bytes.is_some() && self.may_warn(stream) {
                 tracing::warn!(

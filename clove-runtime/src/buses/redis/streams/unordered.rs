@@ -51,7 +51,13 @@ async fn read_until_interrupted(
     fetch: &Fetch<'_, Receipt>,
     second_look: &mut Option<Instant>,
 ) -> Result<bool, BrokerError> {
-    let Reader { group, inbox, claimable, on_reply, .. } = *reader;
+    let Reader {
+        group,
+        inbox,
+        claimable,
+        on_reply,
+        ..
+    } = *reader;
     let mut interrupted = pin!(fetch.interrupted());
     let mut reads = FuturesOrdered::new();
     let mut requested = 0;
@@ -65,7 +71,10 @@ async fn read_until_interrupted(
             *second_look = None;
             must_claim |= reader.release_lost().await?;
         }
-        let max_count = reader.max_entries_in_flight().saturating_sub(requested).min(MAX_COUNT);
+        let max_count = reader
+            .max_entries_in_flight()
+            .saturating_sub(requested)
+            .min(MAX_COUNT);
         let may_overlap = has_backlog && !must_look && max_count > 0;
         let may_read = reads.is_empty() || (may_overlap && reads.len() < MAX_READS_IN_FLIGHT);
         tokio::select! {

@@ -3,5 +3,8 @@ use clove_runtime::{Capabilities, Retries};
 
 #[bus]
 fn events() -> impl Bus {
-    MemoryBus::new().with_capabilities(Capabilities { retries: Retries::Immediate, patterns: true })
+    MemoryBus::new().with_capabilities(Capabilities {
+        retries: Retries::Immediate,
+        patterns: true,
+    })
 }

@@ -3,5 +3,8 @@ use clove_runtime::{Capabilities, Retries};
 
 #[bus]
 fn presence() -> impl Bus {
-    MemoryBus::new().with_capabilities(Capabilities { retries: Retries::None, patterns: false })
+    MemoryBus::new().with_capabilities(Capabilities {
+        retries: Retries::None,
+        patterns: false,
+    })
 }
