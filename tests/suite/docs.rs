@@ -125,6 +125,7 @@ fn every_link_leads_somewhere() {
                         && line
                             .trim_start_matches(['#', ' '])
                             .to_lowercase()
+                            .replace(',', "")
                             .replace(' ', "-")
                             == anchor
                 };
