@@ -47,9 +47,8 @@ pub(super) async fn a_dead_replicas_lock_is_freed(bench: &Bench<'_, '_>) -> Resu
     let (doomed, standby) = active_and_standby(bench).await?;
     drop(doomed);
     bench.publish("a", 1..2).await?;
-    expect(
-        "what the second handled",
-        sorted(&[standby.exactly(1).await?]),
-        vec![1],
-    )
+    // A crash may repeat messages, so the deliveries are not counted.
+    standby.wait_for_number(1).await?;
+    standby.stop().await;
+    Ok(())
 }

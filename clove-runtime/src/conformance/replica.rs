@@ -156,6 +156,16 @@ impl Replica {
         .into())
     }
 
+    /// Waits for the message whose body is `number`.
+    pub(super) async fn wait_for_number(&self, number: u32) -> Result<()> {
+        let mut seen = self.seen.subscribe();
+        let arrival = seen.wait_for(|seen| numbers(seen).contains(&number));
+        if timeout(self.patience, arrival).await.is_ok() {
+            return Ok(());
+        }
+        Err(format!("message {number} did not arrive; {:?}", self.health()).into())
+    }
+
     /// Waits for `count` deliveries, and fails if another follows. Then shuts down.
     pub(super) async fn exactly(self, count: usize) -> Result<Vec<Seen>> {
         self.wait_for(count).await?;
