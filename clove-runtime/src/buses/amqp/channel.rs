@@ -74,6 +74,7 @@ impl Channels {
             unacked: Mutex::default(),
             sending: tokio::sync::Mutex::default(),
             has_settled: AtomicBool::new(false),
+            kept_consumer: Mutex::default(),
             token: self.open.token(),
         }))
     }
@@ -91,6 +92,7 @@ pub(super) struct QueueChannel {
     /// Settling a tag that a wider ack has covered closes the channel, so they go out in turn.
     sending: tokio::sync::Mutex<()>,
     has_settled: AtomicBool,
+    kept_consumer: Mutex<Option<Consumer>>,
     token: TaskTrackerToken,
 }
 
@@ -157,6 +159,12 @@ impl QueueChannel {
             .channel
             .basic_consume(queue, "".into(), options, FieldTable::default());
         self.link.request(consume).await
+    }
+
+    /// Keeps the consumer until the channel has closed. Dropping it sooner would cancel it, and what
+    /// was under way would then go back to the queue ahead of the earlier messages that are held.
+    pub(super) fn keep_until_closed(&self, consumer: &Consumer) {
+        *self.kept_consumer.lock() = Some(consumer.clone());
     }
 
     pub(super) async fn cancel(&self, consumer: &Consumer) -> Result<()> {
@@ -247,7 +255,9 @@ impl Drop for QueueChannel {
         let channel = self.channel.clone();
         let queue = std::mem::take(&mut self.queue);
         let has_settled = *self.has_settled.get_mut();
+        let kept_consumer = self.kept_consumer.get_mut().take();
         let close = async move {
+            let _kept_consumer = kept_consumer;
             if has_settled {
                 flush(&link, &channel, &queue).await?;
             }

@@ -115,6 +115,9 @@ impl Reader {
                 continue;
             }
             let consumer = self.start(self.ordered_prefetch()).await?;
+            consumer
+                .channel
+                .keep_until_closed(consumer.deliveries.get_ref());
             let receiving = self.receive_ordered(consumer, inbox, fetch);
             turn.run_until_cancelled(receiving).await.transpose()?;
         }
